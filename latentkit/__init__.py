@@ -1,0 +1,56 @@
+"""One EM engine in JAX for latent-variable models.
+
+Names load on first use, so that importing the package, or asking the command line for help, does not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from latentkit.data.files import read_table as read_table
+    from latentkit.engine.algorithms import EM as EM
+    from latentkit.engine.algorithms import Algorithm as Algorithm
+    from latentkit.engine.algorithms import Squarem as Squarem
+    from latentkit.engine.batch import Batch as Batch
+    from latentkit.engine.contract import Family as Family
+    from latentkit.engine.contract import Model as Model
+    from latentkit.families.gaussian import COVARIANCES as COVARIANCES
+    from latentkit.families.gaussian import Gaussian as Gaussian
+    from latentkit.fitting import FitWarning as FitWarning
+    from latentkit.fitting import fit as fit
+    from latentkit.fitting import steps as steps
+    from latentkit.models.mixture import GaussianMixture as GaussianMixture
+    from latentkit.models.mixture import Mixture as Mixture
+    from latentkit.result import Fit as Fit
+    from latentkit.result import from_estimates as from_estimates
+    from latentkit.saving import load as load
+    from latentkit.selection.select import Selection as Selection
+    from latentkit.selection.select import select as select
+
+_MODULES = {
+    "data.files": ["read_table"],
+    "engine.algorithms": ["EM", "Algorithm", "Squarem"],
+    "engine.batch": ["Batch"],
+    "engine.contract": ["Family", "Model"],
+    "families.gaussian": ["COVARIANCES", "Gaussian"],
+    "fitting": ["FitWarning", "fit", "steps"],
+    "models.mixture": ["GaussianMixture", "Mixture"],
+    "result": ["Fit", "from_estimates"],
+    "saving": ["load"],
+    "selection.select": ["Selection", "select"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'latentkit' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"latentkit.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

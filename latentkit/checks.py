@@ -1,0 +1,54 @@
+"""Checks of single arguments, with errors that name the value and the way out."""
+
+import difflib
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """`value` as an int, if it is one within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name}={value} is past the limit of {most:,}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    """`value`, if it is among `choices`."""
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is not known.{suggest(value, choices)} Choose from {listed(choices, 20)}.")
+    return value
+
+
+def suggest(value: Any, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing."""
+    folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(str(value).casefold(), folded, n=1)
+    return f" Did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def listed(items: Iterable[Any], most: int = 12) -> str:
+    """The items joined by commas, cut short when there are many."""
+    items = [str(item) for item in items]
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def estimate(estimates: Mapping[str, Any], name: str, shape: tuple[int | None, ...]) -> np.ndarray:
+    """The finite float64 array stored under `name`. None in `shape` stands for any length."""
+    if name not in estimates:
+        raise ValueError(f"The estimates have no {name!r}; they have {listed(map(repr, estimates)) or 'no entries'}.")
+    try:
+        value = np.array(estimates[name], dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The estimate {name!r} is not an array of numbers: {error}") from None
+    if value.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, value.shape, strict=True)):
+        wanted = " x ".join("columns" if size is None else str(size) for size in shape)
+        raise ValueError(f"The estimate {name!r} must have shape {wanted}, got {value.shape}.")
+    if not value.size or not np.isfinite(value).all():
+        raise ValueError(f"The estimate {name!r} is empty or holds a value that is not finite.")
+    return value

@@ -1,0 +1,1 @@
+"""Arrays, tables and files in; checked rows out."""

@@ -1,0 +1,89 @@
+"""What a model may ask about the data before fitting."""
+
+from functools import cached_property
+
+import numpy as np
+
+from latentkit.checks import listed
+from latentkit.data.tables import column_name
+
+SAMPLE = 2048
+
+
+class Summary:
+    """Facts about the columns, each worked out on first use.
+
+    A sample settles the usual case. Whatever would be an error is confirmed on all rows.
+    """
+
+    def __init__(self, x: np.ndarray, columns: tuple[str, ...] | None) -> None:
+        self.x, self.columns = x, columns
+        self.n_rows, self.n_columns = x.shape
+        self.epsilon = float(np.finfo(x.dtype).eps)
+
+    def names(self, columns: np.ndarray) -> str:
+        """'column 2', or "columns 'a', 'b'"."""
+        return ("column " if len(columns) == 1 else "columns ") + listed(column_name(self.columns, j) for j in columns)
+
+    @cached_property
+    def sample(self) -> np.ndarray:
+        size = max(SAMPLE, 2 * self.n_columns)
+        if self.n_rows <= size:
+            return self.x.astype(np.float64)
+        # Multiples of the golden ratio spread evenly and follow no period that the rows may have.
+        return self.x[(np.arange(size) * 0.6180339887498949 % 1 * self.n_rows).astype(int)].astype(np.float64)
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        """Each column's smallest gap between two values of the sample; 0 for a constant column."""
+        gaps = _smallest_gaps(self.sample.T)
+        for column in np.flatnonzero(gaps == 0):
+            gaps[column] = _smallest_gaps(self.x[None, :, column])[0]
+        return gaps
+
+    @cached_property
+    def spreads(self) -> np.ndarray:
+        """Each column's standard deviation in the sample; positive unless the column is constant."""
+        return np.maximum(self.sample.std(axis=0), self.gaps / np.sqrt(self.n_rows))
+
+    def distinct_rows(self, enough: int) -> int:
+        """The number of distinct rows, counted no further than `enough`."""
+        seen: set[bytes] = set()
+        start, step = 0, 2 * enough
+        while start < self.n_rows and len(seen) < enough:
+            rows = self.x[start : start + step] + 0.0  # makes -0.0 and 0.0 the same bytes
+            seen.update(rows.view(f"V{rows[0].nbytes}").ravel().tolist())
+            start, step = start + step, min(4 * step, 2**16)
+        return min(len(seen), enough)
+
+    @cached_property
+    def dependent(self) -> np.ndarray:
+        """Columns that a linear equation ties together, up to floating-point rounding.
+
+        The yardstick is rounding, not the total variance: tight groups far apart along a line are not dependent.
+        """
+        resolution = self.epsilon * np.maximum(np.abs(self.sample).max(axis=0), self.gaps)
+        centre = self.sample.mean(axis=0)
+        limit = 16 * np.sqrt(self.n_columns)
+        scaled = (self.sample - centre) / self.spreads
+        if (
+            np.linalg.eigvalsh(scaled.T @ scaled / len(scaled))[0]
+            > 1e-10 + np.max(limit * resolution / self.spreads) ** 2
+        ):
+            return np.empty(0, int)
+        # A column of ones lets the equation have a constant, free of the rounding in `centre`.
+        triangle = np.empty((0, self.n_columns + 1))
+        for start in range(0, self.n_rows, 2**14):
+            rows = (self.x[start : start + 2**14] - centre) / resolution
+            triangle = np.linalg.qr(np.vstack([triangle, np.c_[np.ones(len(rows)), rows]]), mode="r")
+        _, sizes, directions = np.linalg.svd(triangle[1:, 1:])
+        if sizes[-1] > limit * np.sqrt(self.n_rows):
+            return np.empty(0, int)
+        share = np.abs(directions[-1]) * self.spreads / resolution
+        return np.flatnonzero(share > 1e-4 * share.max())
+
+
+def _smallest_gaps(columns: np.ndarray) -> np.ndarray:
+    steps = np.diff(np.sort(np.ascontiguousarray(columns), axis=1), axis=1)
+    gaps = np.where(steps > 0, steps, np.inf).min(axis=1, initial=np.inf)
+    return np.where(np.isfinite(gaps), gaps, 0.0)

@@ -1,0 +1,152 @@
+"""The one way over the data: windows for the threads, and within a window, blocks that fit the cache.
+
+A window has the same shape whatever the number of rows, and the count of real rows is a traced value. So a new row
+count compiles nothing.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+
+from latentkit.data.dataset import MAX_BLOCK, Dataset, allocate, span
+from latentkit.engine.batch import Batch
+from latentkit.engine.runtime import N_THREADS
+
+THREADED_SECONDS = 8e-4  # below this, handing a pass to threads costs more than it saves
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Block:
+    rows: int
+
+
+class Window(NamedTuple):
+    batch: Batch
+    n: Any  # the real rows at its start
+    block: Block
+
+
+class Cost(NamedTuple):
+    """The work in a pass, judged from the model's size alone, so that no decision depends on a clock."""
+
+    n_values: int  # in the parameters
+    n_components: int
+
+    def seconds(self, n_rows: int) -> float:
+        """Roughly, on one core."""
+        return n_rows * (4 + 1.2 * self.n_components + 0.03 * self.n_values) * 1e-9
+
+    def block(self, small: bool) -> Block:
+        """Rows whose working arrays fill about half a megabyte. Small data takes short blocks, to pad less."""
+        width = self.n_values / self.n_components / 2 + 2 * self.n_components
+        rows = 2 ** int(math.log2(max(1, 2**16 / width)))
+        return Block(256 if small else min(max(rows, 256), MAX_BLOCK))
+
+
+def windows(
+    data: Dataset, block: Block, cost: Cost, labels: np.ndarray | None = None, most_rows: int | None = None
+) -> list[Window]:
+    """Views of the data that hold equal numbers of blocks: one if the work is slight, else some for each thread."""
+    size = min(span(data.x.shape[1]), most_rows or math.inf)
+    n_blocks = -(-data.n // block.rows)
+    count = -(-n_blocks // (int(size) // block.rows))
+    if count > 1 or cost.seconds(data.n) > THREADED_SECONDS:
+        count = min(-(-count // N_THREADS) * N_THREADS, n_blocks)
+    edges = [i * n_blocks // count * block.rows for i in range(count)] + [data.n]
+    result = []
+    for start, stop in zip(edges, edges[1:], strict=False):
+        rows = slice(start, start + int(size))
+        weights = _ones(int(size), data.x.dtype) if data.weights_buffer is None else data.weights_buffer[rows]
+        batch = Batch(data.x_buffer[rows], weights, None if labels is None else labels[rows])
+        result.append(Window(batch, np.int32(stop - start), block))
+    if jax.default_backend() == "cpu":  # where a call reads NumPy's memory in place
+        return result
+    with jax.enable_x64(True):
+        return jax.device_put(result)
+
+
+@functools.lru_cache(maxsize=16)
+def _ones(size: int, dtype: np.dtype) -> np.ndarray:
+    ones = allocate((size,), dtype, size)[:size]
+    ones[:] = 1
+    return ones
+
+
+def sum_blocks(function: Callable[[Batch], Any], window: Window) -> Any:
+    """The sum of `function` over the window's blocks, in float64."""
+    per_block, shapes, uses_weights = _hoist(function, _take(window, 0))
+    if not uses_weights:
+        raise ValueError(
+            "The model's e_step never uses batch.weights. Blocks are padded with rows of weight zero, "
+            "so every sum over rows must be weighted."
+        )
+
+    def add(index: Any, total: Any) -> Any:
+        return jax.tree.map(lambda old, new: old + new.astype(old.dtype), total, per_block(_take(window, index)))
+
+    return lax.fori_loop(0, _count(window), add, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes))
+
+
+def map_blocks(function: Callable[[Batch], Any], window: Window) -> Any:
+    """`function`'s values for each row of the window. Those past its real rows mean nothing."""
+    per_block, shapes, _ = _hoist(function, _take(window, 0))
+
+    def write(index: Any, out: Any) -> Any:
+        def place(old: Any, new: Any) -> Any:
+            return lax.dynamic_update_slice_in_dim(old, new, index * window.block.rows, 0, allow_negative_indices=False)
+
+        return jax.tree.map(place, out, per_block(_take(window, index)))
+
+    empty = jax.tree.map(lambda leaf: jnp.zeros((len(window.batch.x), *leaf.shape[1:]), leaf.dtype), shapes)
+    return lax.fori_loop(0, _count(window), write, empty)
+
+
+def _count(window: Window) -> Any:
+    return lax.div(window.n + (window.block.rows - 1), np.int32(window.block.rows))
+
+
+def _take(window: Window, index: Any) -> Batch:
+    rows = window.block.rows
+    start = index * rows
+    batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, rows, allow_negative_indices=False), window.batch)
+    return batch._replace(weights=jnp.where(start + lax.iota(np.int32, rows) < window.n, batch.weights, 0))
+
+
+def _hoist(function: Callable[[Batch], Any], example: Batch) -> tuple[Callable[[Batch], Any], Any, bool]:
+    """Do now the part of `function` that does not depend on the batch, and return the rest.
+
+    XLA does not move such work out of a loop on the CPU. Without this, a model that factorises or inverts its
+    parameters in the E-step would do so again for every block.
+    """
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(example)
+    jaxpr = closed.jaxpr
+    varying, once, each = set(jaxpr.invars), [], []
+    for equation in jaxpr.eqns:
+        if equation.effects or varying.intersection(_variables(equation.invars)):
+            varying.update(equation.outvars)
+            each.append(equation)
+        else:
+            once.append(equation)
+    used = dict.fromkeys(_variables([*(v for equation in each for v in equation.invars), *jaxpr.outvars]))
+    carried = [variable for variable in used if variable not in varying]
+    before = jaxpr.replace(invars=[], outvars=carried, eqns=once, effects=frozenset())
+    values = jaxpr_as_fun(ClosedJaxpr(before, closed.consts))()
+    rest = jaxpr_as_fun(ClosedJaxpr(jaxpr.replace(constvars=carried, eqns=each), values))
+
+    def per_block(batch: Batch) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(shapes), rest(*jax.tree.leaves(batch)))
+
+    return per_block, shapes, jax.tree.unflatten(jax.tree.structure(example), jaxpr.invars).weights in used
+
+
+def _variables(atoms: Any) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]

@@ -1,0 +1,205 @@
+"""What a model supplies. Three methods are required; each optional one unlocks a feature.
+
+Methods that take a `Batch` or statistics are traced by JAX and must be pure. The others run once, on NumPy arrays.
+"""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+from latentkit.checks import estimate
+from latentkit.data.summary import Summary
+from latentkit.engine.batch import Batch
+from latentkit.engine.rules import Posterior, Rule
+
+Params = Any  # any pytree of arrays
+Stats = Any  # any pytree of arrays that add up over rows
+Estimates = dict[str, np.ndarray]
+MAX_COMPONENTS = 10_000
+
+T = TypeVar("T", bound=eqx.Module)
+
+
+class Collapse(NamedTuple):
+    """A component that fits too few rows, or too few distinct values, to be believed."""
+
+    component: int
+    cause: str  # completes "component 2 ..."
+
+
+class Part(eqx.Module):
+    """The optional methods that models and families have in common. A part holds hyperparameters only."""
+
+    def prepare(self, summary: Summary) -> Self:
+        """Check the data, raising ValueError, and return the part with anything that it derives from the data."""
+        return self
+
+    def shared(self) -> Self:
+        """The prepared part with its options as arrays, so that a sweep over those options compiles once."""
+        return self
+
+    def n_params(self, params: Params) -> int | None:
+        """The number of free parameters. Without it there is no BIC."""
+        return None
+
+    def scales(self, params: Params) -> Params:
+        """How much a unit change in each parameter matters, so that acceleration is free of units. Traced."""
+        return jax.tree.map(jnp.ones_like, params)
+
+    def estimates(self, params: Params) -> Estimates:
+        """The parameters as a flat dict in the data's units. By default they are named after their fields or keys."""
+        return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: Params) -> Params:
+        """The inverse of `estimates`. `like` has the structure, shapes and dtypes of the parameters."""
+        return jax.tree.map_with_path(
+            lambda path, leaf: estimate(estimates, _name(path), leaf.shape).astype(leaf.dtype), like
+        )
+
+    def violation(self, estimates: Estimates) -> str | None:
+        """Why valid estimates lie outside this model's constraints, if they do."""
+        return None
+
+    def n_columns(self, estimates: Mapping[str, Any]) -> int | None:
+        """The number of columns that the estimates describe, if they show it."""
+        return None
+
+    def column_axes(self) -> dict[str, tuple[int, ...]]:
+        """For each estimate, the axes that run over the data's columns, so that tables can name them."""
+        return {}
+
+
+class Model(Part):
+    """A model that EM or MM can fit."""
+
+    @abstractmethod
+    def init(self, key: PRNGKeyArray, batch: Batch) -> Params:
+        """Starting parameters, from a sample of the data."""
+
+    @abstractmethod
+    def e_step(self, params: Params, batch: Batch) -> tuple[Stats, Scalar]:
+        """The statistics and the objective, both as sums over the rows weighted by `batch.weights`."""
+
+    @abstractmethod
+    def m_step(self, params: Params, stats: Stats) -> Params:
+        """Parameters that do not lower the objective, from the statistics of all rows."""
+
+    def log_prob(self, params: Params, batch: Batch) -> Float[Array, " n"]:
+        """Each row's log density."""
+        raise NotImplementedError(f"{type(self).__name__} defines no log_prob method.")
+
+    def sample(self, params: Params, rng: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
+        """`n` rows and their latent values."""
+        raise NotImplementedError(f"{type(self).__name__} defines no sample method.")
+
+    def collapse(self, params: Params, n: float, summary: Summary) -> Collapse | None:
+        """What is wrong with a fit to `n` rows whose likelihood is not to be trusted."""
+        return None
+
+
+class Discrete(Model):
+    """A model in which each row belongs to one of `n_components` components.
+
+    Its E-step comes in two halves, `log_joint` and `statistics`, with a `Rule` between them. That is all the engine
+    needs for label starts and for moving components.
+    """
+
+    n_components: eqx.AbstractVar[int]
+    rule: ClassVar[Rule] = Posterior()
+
+    @abstractmethod
+    def blank(self, batch: Batch, capacity: int) -> Params:
+        """Parameters that say nothing yet, with room for `capacity` components.
+
+        Those past `n_components` have probability zero and keep it, so that fits of several sizes share a program.
+        For that, traced methods take the number of components from the parameters' shapes. `batch` may hold NumPy
+        arrays.
+        """
+
+    @abstractmethod
+    def log_joint(self, params: Params, batch: Batch) -> Float[Array, "k n"]:
+        """log p(row, component)."""
+
+    @abstractmethod
+    def statistics(self, params: Params, batch: Batch, resp: Float[Array, "k n"]) -> Stats:
+        """Sums over the rows. `resp` already includes the rows' weights."""
+
+    @abstractmethod
+    def proportions(self, params: Params) -> np.ndarray:
+        """The share of rows expected in each component."""
+
+    def take(self, params: Params, components: np.ndarray) -> Params:
+        """The parameters of the given components, in that order."""
+        return jax.tree.map(lambda leaf: leaf[components], params)
+
+    def order(self, params: Params) -> np.ndarray:
+        """The order in which components are reported."""
+        return np.argsort(-self.proportions(params), kind="stable")
+
+    def e_step(self, params: Params, batch: Batch, rule: Rule | None = None) -> tuple[Stats, Scalar]:
+        resp, value = (self.rule if rule is None else rule)(self.log_joint(params, batch), batch)
+        return self.statistics(params, batch, resp * batch.weights[None]), weighted_sum(value, batch)
+
+    def log_prob(self, params: Params, batch: Batch) -> Float[Array, " n"]:
+        return Posterior()(self.log_joint(params, batch), batch).value
+
+
+class Family(Part):
+    """The distribution of a row within each component, for all components at once, so that it can tie them.
+
+    It sees data and responsibilities and does not know where they came from. Every parameter has the component as
+    its first axis. A component with no mass must stay finite and enter no pooled sum.
+    """
+
+    @abstractmethod
+    def init(self, batch: Batch, n_components: int) -> Params:
+        """Parameters under which each component covers all the data. `batch` may hold NumPy arrays."""
+
+    @abstractmethod
+    def log_prob(self, params: Params, batch: Batch) -> Float[Array, "k n"]:
+        """log p(row | component)."""
+
+    @abstractmethod
+    def statistics(self, params: Params, batch: Batch, resp: Float[Array, "k n"]) -> Stats:
+        """Sums over the rows. `resp` already includes the rows' weights."""
+
+    @abstractmethod
+    def m_step(self, params: Params, stats: Stats) -> Params:
+        """The parameters that maximise the expected log-likelihood."""
+
+    def sample(self, params: Params, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        """A row from each of the labelled components."""
+        raise NotImplementedError(f"{type(self).__name__} defines no sample method.")
+
+    def collapse(self, params: Params, mass: np.ndarray, summary: Summary) -> Collapse | None:
+        """The first component that is not to be trusted, given the rows that each one holds."""
+        return None
+
+    def locations(self, params: Params) -> np.ndarray:
+        """A row of numbers for each component, to order those of equal size."""
+        first = jax.tree.leaves(params)[0]
+        return np.reshape(first, (len(first), -1))
+
+
+def weighted_sum(values: Float[Array, " n"], batch: Batch) -> Scalar:
+    """The sum over rows, in the widest float that JAX has enabled."""
+    return jnp.sum(values.astype(float) * batch.weights.astype(float))
+
+
+def replace(part: T, **fields: Any) -> T:
+    """A copy with some fields changed. `__init__` is not run again."""
+    part = copy.copy(part)
+    for name, value in fields.items():
+        object.__setattr__(part, name, value)
+    return part
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".") or "params"

@@ -1,0 +1,171 @@
+"""The fit loop, as a pure state machine over passes. It keeps the promise of ascent and decides when to stop.
+
+A pass evaluates the `trial` parameters on all rows. `advance` takes its statistics and objective, decides whether the
+trial becomes the fit, and names the next trial. The same function runs inside `lax.while_loop` when one core holds the
+data, and between threaded passes when it does not.
+"""
+
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from latentkit.engine.algorithms import Algorithm, Step, difference
+from latentkit.engine.batch import Batch
+from latentkit.engine.blocks import Window, sum_blocks
+from latentkit.engine.contract import Model, Stats
+from latentkit.engine.rules import Rule
+from latentkit.engine.trees import Layout
+
+BURST = 256  # the most passes in one compiled call
+PATIENCE = 12  # passes without a gain above rounding, after which no more can be had
+
+
+class Status(StrEnum):
+    """How a fit ended. Each member equals its name as a string."""
+
+    MAX_PASSES = "max_passes"
+    CONVERGED = "converged"
+    DECREASED = "decreased"
+    NON_FINITE = "non_finite"
+    COLLAPSED = "collapsed"
+
+
+STATUSES = list(Status)
+RUNNING, CONVERGED, DECREASED, NON_FINITE = range(4)
+
+# What the trial is: the EM step from the fit; a point that may lie outside the model; or the EM step from such a point.
+PLAIN, JUMP, LANDING = range(3)
+
+
+class Gauges(NamedTuple):
+    """The loop's scalars. They travel as one vector, which keeps each call cheap."""
+
+    phase: Any
+    status: Any = RUNNING
+    passes: Any = -1  # M-steps whose result has been evaluated; evaluating the start makes it 0
+    objective: Any = -np.inf
+    move: Any = np.inf  # the length of the EM step from the fit
+    curvature: Any = np.inf  # the gain of an EM step over its squared length
+    slowness: Any = 0.0  # the gain that remains over the gain of the last step
+    anchor: Any = -np.inf  # the objective when it last rose by more than rounding
+    idle: Any = 0  # passes since then
+
+
+class Limits(NamedTuple):
+    until: Any  # stop when `passes` reaches this
+    tol: Any
+    epsilon: Any  # of the data's dtype
+    total_weight: Any
+
+
+class State(NamedTuple):
+    x: Any  # the fit: the last point accepted
+    mapped: Any  # the EM step from it
+    trial: Any
+    evaluation: tuple[Stats, Any]  # of the trial
+    memory: Any
+    gauges: Any
+
+
+class Setup(NamedTuple):
+    model: Model
+    algorithm: Algorithm
+    layout: Layout
+
+
+def evaluate(setup: Setup, x: Any, window: Window, rule: Rule | None = None) -> tuple[Stats, Any]:
+    """The statistics and the objective at `x`, summed over the window."""
+    params = setup.layout.unravel(x)
+    options = {} if rule is None else {"rule": rule}
+
+    def e_step(batch: Batch) -> tuple[Stats, Any]:
+        stats, objective = setup.model.e_step(params, batch, **options)
+        if jnp.ndim(objective) != 0:
+            raise ValueError(
+                f"{type(setup.model).__name__}.e_step returned an objective of shape {jnp.shape(objective)}. "
+                "Return its weighted sum over the rows."
+            )
+        return stats, objective
+
+    return sum_blocks(e_step, window)
+
+
+def advance(setup: Setup, state: State, limits: Limits) -> State:
+    """Judge the trial by its evaluation and choose the next one."""
+    model, algorithm, layout = setup
+    old = Gauges(*state.gauges)
+    stats, objective = state.evaluation
+    from_trial = layout.ravel(model.m_step(layout.unravel(state.trial), stats), jnp)
+
+    plain, jumping = old.phase == PLAIN, old.phase == JUMP
+    size = jnp.abs(objective) + limits.total_weight
+    rounding = 4 * limits.epsilon * size
+    # An EM step is accused of falling only well beyond rounding. A jump gets no such benefit of the doubt.
+    slack = jnp.where(plain, limits.epsilon**0.6 * size, rounding)
+    gain = objective - old.objective
+    accepted = ~jumping & jnp.isfinite(objective) & (gain >= -slack)
+
+    x = jnp.where(accepted, state.trial, state.x)
+    mapped = jnp.where(accepted, from_trial, state.mapped)
+    step = Step(x, mapped, layout.ravel(model.scales(layout.unravel(x)), jnp), plain, ~accepted)
+    memory, point, jump = algorithm.propose(state.memory, step)
+    memory = jax.tree.map(lambda kept, new: jnp.where(jumping, kept, new).astype(kept.dtype), state.memory, memory)
+    trial = jnp.where(jumping, from_trial, jnp.where(jump, point, mapped))
+
+    new = old._replace(
+        phase=jnp.where(jumping, LANDING, jnp.where(jump, JUMP, PLAIN)),
+        passes=old.passes + 1,
+        objective=jnp.where(accepted, objective, old.objective),
+        move=step.norm(difference(mapped, x)),
+    )
+    new, settled = _watch(old, new, plain & accepted, rounding, limits.tol)
+    failed = ~accepted & ~jumping & (plain | jnp.isinf(old.objective))
+    failure = jnp.where(jnp.isfinite(objective), DECREASED, NON_FINITE)
+    converged = settled & (limits.tol > 0) & ~jnp.isnan(mapped).any()
+    new = new._replace(status=jnp.where(failed, failure, jnp.where(converged, CONVERGED, RUNNING)))
+    return State(x, mapped, trial, state.evaluation, memory, jnp.stack([jnp.asarray(g, float) for g in new]))
+
+
+def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, tol: Any) -> tuple[Gauges, Any]:
+    """Estimate the gain that remains, and say whether it is under `tol`.
+
+    Near an optimum, EM's steps shrink by a ratio rho and its gains by rho^2, so a gain g leaves g rho^2 / (1 - rho^2).
+    Just after a jump the fast directions hide the slow ones, so the slowest recent estimate is the one that counts.
+    Where rounding drowns the gain, it is inferred from the length of the step.
+    """
+    gain = new.objective - old.objective
+    clear = gain > 16 * rounding
+    curvature = jnp.where(stepped & clear, gain / old.move**2, old.curvature)
+    last_gain = jnp.where(clear, gain, jnp.fmin(curvature * old.move**2, jnp.abs(gain) + rounding))
+    ratio = (new.move / old.move) ** 2
+    estimate = jnp.where(ratio < 1, jnp.minimum(ratio / (1 - ratio), 1e6), 1e3)
+    slowness = jnp.where(stepped, jnp.maximum(estimate, 0.8 * old.slowness), old.slowness)
+    rose = new.objective > old.anchor + rounding
+    idle = jnp.where(rose, 0, old.idle + 1)
+    new = new._replace(
+        curvature=curvature, slowness=slowness, anchor=jnp.where(rose, new.objective, old.anchor), idle=idle
+    )
+    return new, stepped & ((last_gain * (4 * slowness + 1) < tol) | (new.move == 0) | (idle >= PATIENCE))
+
+
+def burst(setup: Setup, state: State, window: Window, limits: Limits) -> tuple[State, Float[Array, " burst"]]:
+    """Advance at least once, and until the fit ends or reaches `limits.until`. Also gives each pass's objective."""
+
+    def running(carry: tuple[State, Any, Any]) -> Any:
+        state, _, count = carry
+        gauges = Gauges(*state.gauges)
+        return (count == 0) | ((gauges.status == RUNNING) & (gauges.passes < limits.until) & (count < BURST))
+
+    def one_pass(carry: tuple[State, Any, Any]) -> tuple[State, Any, Any]:
+        state, history, count = carry
+        state = advance(setup, state, limits)
+        history = lax.dynamic_update_index_in_dim(history, Gauges(*state.gauges).objective, count, 0)
+        return state._replace(evaluation=evaluate(setup, state.trial, window)), history, count + 1
+
+    state, history, _ = lax.while_loop(running, one_pass, (state, jnp.zeros(BURST), np.uint32(0)))
+    return state, history

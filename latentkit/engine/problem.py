@@ -1,0 +1,234 @@
+"""A model, an algorithm and data, bound to their compiled programs; and one run of the loop on them."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from latentkit.data.dataset import Dataset, beside
+from latentkit.engine import loop, rows
+from latentkit.engine.algorithms import Algorithm
+from latentkit.engine.batch import Batch
+from latentkit.engine.blocks import THREADED_SECONDS, Cost, Window, windows
+from latentkit.engine.contract import Collapse, Discrete, Model, Params, replace
+from latentkit.engine.loop import Gauges, Limits, Setup, State, Status
+from latentkit.engine.rules import Rule
+from latentkit.engine.runtime import N_THREADS, compiled, parallel_map, stop_if_cancelled
+from latentkit.engine.trees import Layout, Packed
+
+BURST_SECONDS = 0.05  # by the cost model; Ctrl-C and progress wait for a burst to end
+WORST_ROWS = 512
+SWEEP_SECONDS = 0.03  # a sweep pads components until a pass costs this; past it, a program for each size pays
+
+
+@compiled
+def _burst(setup: Packed, state: State, window: Window, limits: Any) -> tuple[State, Any]:
+    return loop.burst(setup.unpack(), state, window, Limits(*limits))
+
+
+@compiled
+def _evaluate(setup: Packed, x: Any, window: Window, rule: Packed) -> Any:
+    return loop.evaluate(setup.unpack(), x, window, rule.unpack())
+
+
+@compiled
+def _init(model: Packed, seed: Any, batch: Batch) -> Params:
+    return jax.tree.map(jax.numpy.asarray, model.unpack().init(jax.random.key(seed), batch))
+
+
+_NO_RULE = Packed.of(None)
+
+
+class Start(NamedTuple):
+    """Where a run begins. With a rule, it begins with the M-step for that rule's responsibilities at `x`."""
+
+    x: np.ndarray
+    rule: Rule | None = None
+    labels: np.ndarray | None = None
+
+
+class Score(NamedTuple):
+    log_likelihood: float
+    hard_log_likelihood: float  # with each row in its most probable component
+    worst_rows: np.ndarray  # worst first
+    worst_log_probs: np.ndarray
+
+
+class Problem:
+    """Everything that the runs of one fit have in common."""
+
+    def __init__(self, model: Model, algorithm: Algorithm, data: Dataset, capacity: int | None, shared: bool) -> None:
+        """`capacity` is the number of components to leave room for, where a discrete model is padded."""
+        self.model, self.algorithm = model.prepare(data.summary), algorithm
+        self.summary = data.summary
+        self.n_components = model.n_components if isinstance(model, Discrete) else 1
+        self.capacity = capacity or self.n_components
+        traced = self.model.shared() if shared else self.model
+        if isinstance(self.model, Discrete):
+            sample = data.summary.sample
+            template = self.model.blank(Batch(sample, np.ones(len(sample))), self.capacity)
+            traced = replace(traced, n_components=np.int32(self.n_components))
+        else:
+            template = _init(Packed.of(traced), np.uint32(0), _fixed_size_batch(data))
+        self.layout = Layout.of(template)
+        self.blank = self.layout.ravel(template, np)
+        self.cost = Cost(self.layout.size, self.capacity)
+        self.block = self.cost.block(small=self.cost.seconds(data.n) <= THREADED_SECONDS)
+        self.setup = Packed.of(Setup(traced, algorithm, self.layout))
+        self._traced = traced
+        self._describe = Packed.of((rows.describe, traced))
+        self._bind(data)
+
+    def _bind(self, data: Dataset) -> None:
+        self.data = data
+        self.windows = windows(data, self.block, self.cost)
+        self.seconds = self.cost.seconds(data.n)
+
+    def on(self, data: Dataset) -> "Problem":
+        """The same problem, and the same programs, on other rows."""
+        other = copy.copy(self)
+        other._bind(data)
+        return other
+
+    def random_start(self, seed: int) -> Start:
+        """The model's own `init`."""
+        params = _init(Packed.of(self._traced), np.uint32(seed), _fixed_size_batch(self.data))
+        return Start(self.layout.ravel(params, np))
+
+    def params(self, x: np.ndarray) -> Params:
+        """The model's own parameters, without padding."""
+        params = self.layout.unravel(x)
+        return self.model.take(params, np.arange(self.n_components)) if isinstance(self.model, Discrete) else params
+
+    def collapse(self, x: np.ndarray, n: float | None = None) -> Collapse | None:
+        return self.model.collapse(self.params(x), n or self.data.n_effective, self.summary)
+
+    def describe(self, x: np.ndarray) -> rows.Rows:
+        parts = self._ask(x, lambda _, answers: answers)
+        return rows.Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def score(self, x: np.ndarray, below: float = -np.inf) -> Score:
+        """Totals over all rows, and the worst of those whose log density is under `below`."""
+
+        def digest(where: slice, answers: rows.Rows) -> tuple[float, float, np.ndarray, np.ndarray]:
+            weights = None if self.data.weights_buffer is None else self.data.weights[where].astype(np.float64)
+            totals = (
+                np.sum(v if weights is None else v * weights, dtype=float) for v in (answers.log_prob, answers.best)
+            )
+            bad = np.flatnonzero(answers.log_prob < below)
+            bad = bad[np.argsort(answers.log_prob[bad])[:WORST_ROWS]]
+            return next(totals), next(totals), where.start + bad, answers.log_prob[bad]
+
+        total, hard_total, positions, values = zip(*self._ask(x, digest), strict=True)
+        positions, values = np.concatenate(positions), np.concatenate(values)
+        worst = np.argsort(values, kind="stable")[:WORST_ROWS]
+        return Score(float(sum(total)), float(sum(hard_total)), positions[worst], values[worst])
+
+    def _ask(self, x: np.ndarray, digest: Callable[[slice, rows.Rows], Any]) -> list[Any]:
+        return rows.ask(self._describe, self.layout.unravel(x), self.data, self.block, self.cost, digest)
+
+    def evaluate(self, x: Any, rule: Rule | None = None, labels: np.ndarray | None = None) -> Any:
+        """One pass. The windows' sums are added in a fixed order, so the bits do not depend on the threads' timing."""
+        parts, packed = self.windows, _NO_RULE if rule is None else Packed.of(rule)
+        if labels is not None:
+            parts = windows(self.data, self.block, self.cost, beside(labels, np.int32, self.data.x.shape[1]))
+        if len(parts) == 1:
+            return _evaluate(self.setup, x, parts[0], packed)
+
+        def total(share: list[Window]) -> Any:
+            sums = (jax.tree.map(np.asarray, _evaluate(self.setup, x, window, packed)) for window in share)
+            return functools.reduce(_add, sums)
+
+        shares = [parts[thread::N_THREADS] for thread in range(min(N_THREADS, len(parts)))]
+        return functools.reduce(_add, parallel_map(total, shares))
+
+
+def capacity_for(model: Model, data: Dataset, largest: int | None = None) -> int | None:
+    """The components to leave room for, so that fits of different sizes share a program while a pass stays cheap.
+
+    `largest` is the most components in a sweep.
+    """
+    if not isinstance(model, Discrete):
+        return None
+    wanted = largest or model.n_components
+    capacity = 10 if wanted <= 10 else -(-wanted // 8) * 8
+    rows = data.summary.sample[:2]
+    with np.errstate(all="ignore"):  # only the shapes matter
+        size = Layout.of(model.blank(Batch(rows, np.ones(len(rows))), model.n_components)).size
+    seconds = Cost(size * capacity // model.n_components, capacity).seconds(data.n)
+    return capacity if seconds <= (SWEEP_SECONDS if largest else THREADED_SECONDS) else None
+
+
+def _add(first: Any, second: Any) -> Any:
+    stop_if_cancelled()
+    with np.errstate(invalid="ignore", over="ignore"):  # the loop reports a sum that is not finite
+        return jax.tree.map(lambda a, b: np.asarray(a + b), first, second)
+
+
+def _fixed_size_batch(data: Dataset) -> Batch:
+    """Rows from all over the data, at one of a few sizes, for a compiled `init`."""
+    size = 256 if data.n <= 256 else 2048
+    if data.n <= size:
+        picks = np.arange(size) % data.n
+        return Batch(data.x[picks], data.weights[picks] * (np.arange(size) < data.n))
+    picks = np.sort(np.random.default_rng(0).choice(data.n, size, replace=False, shuffle=False))
+    return Batch(data.x[picks], data.weights[picks])
+
+
+class Run:
+    """One run of the loop, which can be continued."""
+
+    def __init__(self, problem: Problem, start: Start) -> None:
+        self.problem, self.start = problem, start
+        self.gauges = Gauges(loop.LANDING if start.rule is None else loop.JUMP)
+        self.history: list[np.ndarray] = []
+        memory = jax.tree.map(np.asarray, problem.algorithm.init(start.x))
+        self._state = State(start.x, start.x, start.x, (None, None), memory, np.array(self.gauges, np.float64))
+        self._evaluated, self._tol = False, np.inf
+
+    @property
+    def x(self) -> np.ndarray:
+        return np.asarray(self._state.x)
+
+    @property
+    def objective(self) -> float:
+        return self.gauges.objective
+
+    @property
+    def passes(self) -> int:
+        return int(self.gauges.passes)
+
+    @property
+    def status(self) -> Status:
+        return loop.STATUSES[int(self.gauges.status)]
+
+    @property
+    def failed(self) -> bool:
+        return self.status in (Status.DECREASED, Status.NON_FINITE)
+
+    def advance(self, until: int, tol: float, report: Callable[["Run"], None] | None = None) -> "Run":
+        """Go on until the fit ends or has taken `until` passes."""
+        problem, data = self.problem, self.problem.data
+        until = max(until, self.start.rule is not None)  # such a start has no parameters before its first M-step
+        resident = len(problem.windows) == 1
+        window = problem.windows[0] if resident else problem.windows[0]._replace(n=np.int32(0))
+        length = max(1, int(BURST_SECONDS / problem.seconds)) if resident else 1
+        if self.status == Status.CONVERGED and tol < self._tol:
+            self.gauges = self.gauges._replace(status=loop.RUNNING)
+        while self.passes < until and self.gauges.status == loop.RUNNING:
+            stop_if_cancelled()
+            before = self.passes
+            if not self._evaluated:
+                point = self.start if before < 0 else (self._state.trial,)
+                self._state = self._state._replace(evaluation=problem.evaluate(*point))
+            limits = Limits(min(until, before + length), tol, problem.summary.epsilon, data.total_weight)
+            self._state, history = _burst(problem.setup, self._state, window, np.array(limits, np.float64))
+            self.gauges = Gauges(*np.asarray(self._state.gauges).tolist())
+            self.history.append(np.asarray(history)[: self.passes - before])
+            self._evaluated, self._tol = resident, tol
+            if report is not None:
+                report(self)
+        return self

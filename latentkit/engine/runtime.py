@@ -1,0 +1,78 @@
+"""Compilation and threads, with no change to any global setting."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+A = TypeVar("A")
+R = TypeVar("R")
+
+N_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+_pool = ThreadPoolExecutor(N_THREADS, thread_name_prefix="latentkit")
+_local = threading.local()
+
+
+def compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`jax.jit` with float64 available and true float32 products, for the length of each call."""
+
+    @functools.wraps(function)
+    def precise(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    program = jax.jit(precise, compiler_options={"xla_cpu_prefer_vector_width": 512})
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.enable_x64(True):
+            return program(*args, **kwargs)
+
+    return call
+
+
+def parallel_map(function: Callable[[A], R], items: Sequence[A]) -> list[R]:
+    """`function` of each item, on a thread a core. Inside another `parallel_map` it runs in turn.
+
+    One compiled loop uses one core and releases the interpreter lock, so threads are what uses the rest.
+    """
+    if len(items) < 2 or getattr(_local, "failed", None) is not None:
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    tickets, failed, errors = itertools.count(), threading.Event(), []
+
+    def work() -> None:
+        _local.failed = failed
+        try:
+            while (ticket := next(tickets)) < len(items) and not failed.is_set():
+                results[ticket] = function(items[ticket])
+        except BaseException as error:
+            errors.append(error)
+            failed.set()
+        finally:
+            _local.failed = None
+
+    helpers = [_pool.submit(work) for _ in range(min(N_THREADS, len(items)) - 1)]
+    try:
+        work()
+        if not errors:
+            wait([helper for helper in helpers if not helper.cancel()])
+    finally:
+        failed.set()
+    if errors:
+        raise errors[0]
+    return results
+
+
+def stop_if_cancelled() -> None:
+    """End this thread's work if Ctrl-C or an error has ended the `parallel_map` that it belongs to."""
+    failed = getattr(_local, "failed", None)
+    if failed is not None and failed.is_set():
+        raise CancelledError

@@ -1,0 +1,70 @@
+"""Pytrees in the forms that compiled calls handle fastest."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout:
+    """The way between a pytree of arrays and one vector. It works on NumPy and on JAX arrays."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[np.dtype, ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> "Layout":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(leaf.shape for leaf in leaves), tuple(leaf.dtype for leaf in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def ravel(self, tree: Any, xp: Any) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = tuple(xp.shape(leaf) for leaf in leaves)
+        if (structure, shapes) != (self.structure, self.shapes):
+            raise ValueError(
+                f"The parameters changed from {self.structure} with shapes {self.shapes} to {structure} with shapes "
+                f"{shapes}. A model's m_step must return what its init returns."
+            )
+        return xp.concatenate([xp.asarray(leaf, dtype=float).ravel() for leaf in leaves])
+
+    def unravel(self, vector: Any) -> Any:
+        leaves, start = [], 0
+        for shape, dtype in zip(self.shapes, self.dtypes, strict=True):
+            leaves.append(vector[start : start + math.prod(shape)].reshape(shape).astype(dtype))
+            start += math.prod(shape)
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Skeleton:
+    structure: Any
+    constants: tuple[tuple[type, Any] | None, ...]  # None marks an array; the type tells 1 from 1.0
+
+
+class Packed(NamedTuple):
+    """Any pytree as an argument of `jax.jit`: its arrays are traced and all else is static. Flattened only once."""
+
+    arrays: list[Any]
+    skeleton: _Skeleton
+
+    @classmethod
+    def of(cls, tree: Any) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        constants = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+        return cls([leaf for leaf in leaves if eqx.is_array(leaf)], _Skeleton(structure, constants))
+
+    def unpack(self) -> Any:
+        arrays = iter(self.arrays)
+        leaves = [next(arrays) if constant is None else constant[1] for constant in self.skeleton.constants]
+        return jax.tree.unflatten(self.skeleton.structure, leaves)

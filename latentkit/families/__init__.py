@@ -1,0 +1,1 @@
+"""Observation models: the distribution of a row within each component."""

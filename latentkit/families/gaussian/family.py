@@ -1,0 +1,176 @@
+"""The multivariate normal family."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from latentkit.checks import estimate, one_of
+from latentkit.data.summary import Summary
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import Collapse, Estimates, Family, replace
+from latentkit.families.gaussian import collapse, forms, requirements
+from latentkit.families.gaussian.forms import GaussianParams, diagonal, matmul
+from latentkit.families.gaussian.structures import ALIASES, COVARIANCES, Structure, whiten
+
+
+class Gaussian(Family):
+    """Normal components, by maximum likelihood.
+
+    `covariance` is "full", "tied", "diag", "spherical" or one of the 14 codes in `COVARIANCES`.
+    """
+
+    covariance: str
+    structure: Structure
+    floors: Any  # the least variance for each column; set by `prepare`
+    dtype: str | None  # of the data; set by `prepare`
+
+    def __init__(self, covariance: str = "full") -> None:
+        self.covariance = one_of("covariance", covariance, [*ALIASES, *COVARIANCES])
+        self.structure = Structure.of(covariance)
+        self.floors = self.dtype = None
+
+    def __repr__(self) -> str:
+        return f"Gaussian({self.covariance!r})"
+
+    def prepare(self, summary: Summary) -> Self:
+        requirements.check_data(self.structure, summary)
+        # Far under the data's own rounding: a fit that reaches a floor is collapsed, and no other is touched.
+        floors = 1e-4 * np.minimum(self._gaps(summary) ** 2 / 12, summary.spreads**2)
+        floors = np.maximum(floors, (1e-8 * summary.epsilon * summary.spreads) ** 2)
+        return replace(self, floors=floors, dtype=summary.x.dtype.name)
+
+    def _gaps(self, summary: Summary) -> np.ndarray:
+        """The step in which each column comes. A sphere is too thin only if it is so for the finest column."""
+        return np.full_like(summary.gaps, summary.gaps.min()) if self.structure.spherical else summary.gaps
+
+    def shared(self) -> Self:
+        if self._tied(len(self.floors)):
+            return self
+        return replace(self, covariance="", structure=self.structure.shared())
+
+    def init(self, batch: Batch, n_components: int) -> GaussianParams:
+        xp: Any = np if isinstance(batch.x, np.ndarray) else jnp
+        shares = (batch.weights / batch.weights.sum())[:, None]
+        mean = (shares * batch.x).sum(axis=0)
+        variance = (shares * (batch.x - mean[None]) ** 2).sum(axis=0)
+        whitener = (variance if self.floors is None else xp.maximum(variance, self.floors)) ** -0.5
+        whitener = whitener if self.structure.aligned else xp.diag(whitener)
+        return GaussianParams(*(xp.repeat(value[None], n_components, axis=0) for value in (mean, whitener)))
+
+    def _form(self, params: GaussianParams, dtype: Any) -> forms.Form:
+        params = GaussianParams(*map(jnp.asarray, params))
+        return (forms.Tied if self._tied(params.means.shape[1]) else forms.general)(params, dtype)
+
+    def _tied(self, d: int) -> bool:
+        """Whether the form for one common covariance applies, and pays."""
+        return self.covariance in ("tied", "EEE") and d > 16
+
+    def log_prob(self, params: GaussianParams, batch: Batch) -> Float[Array, "k n"]:
+        x = jnp.asarray(batch.x)
+        return self._form(params, x.dtype).log_prob(x)
+
+    def statistics(self, params: GaussianParams, batch: Batch, resp: Float[Array, "k n"]) -> Any:
+        x = jnp.asarray(batch.x)
+        return self._form(params, x.dtype).statistics(x, resp)
+
+    def m_step(self, params: GaussianParams, stats: Any) -> GaussianParams:
+        """Means are weighted averages; covariances follow from the scatters about them, under the structure."""
+        # The engine adds float32 sums in float64, which hides the dtype that their origin and rounding depend on.
+        dtype = np.dtype(self.dtype or jax.tree.leaves(stats)[0].dtype)
+        origin, mass, first, second = self._form(params, dtype).moments(stats)
+        shares, live = mass / mass.sum(), mass > 1e-30 * mass.sum()
+        mass = jnp.where(live, mass, 1)[:, None]
+        shift = first / mass
+        means = jnp.where(live[:, None], origin + shift, params.means)
+        epsilon = float(np.finfo(dtype).eps)
+        floors = collapse.relative_floor(epsilon) * diagonal(second) / mass + (epsilon * means / 4) ** 2
+        floors = floors + (np.finfo(dtype).tiny if self.floors is None else self.floors[None])
+        if self.structure.aligned:
+            scatter, each = second / mass - shift**2, (slice(None), None)
+        else:
+            scatter, each = second / mass[:, None] - shift[:, None] * shift[:, :, None], (slice(None), None, None)
+        # A component with no mass takes the pooled scatter, which is valid and counts for nothing.
+        scatter = jnp.where(live[each], scatter, (shares[each] * scatter).sum(axis=0, keepdims=True))
+        covariances = self.structure.covariances(_at_least(scatter, floors), shares, jnp.asarray(params.whiteners))
+        return GaussianParams(means, whiten(covariances))
+
+    def scales(self, params: GaussianParams) -> GaussianParams:
+        precisions = jnp.sqrt(forms.precision_diagonal(params.whiteners))
+        spreads = 1 / precisions if self.structure.aligned else (1 / precisions)[:, None]
+        return GaussianParams(precisions, jnp.broadcast_to(spreads, params.whiteners.shape))
+
+    def n_params(self, params: GaussianParams) -> int:
+        k, d = params.means.shape
+        return k * d + self.structure.n_params(k, d)
+
+    def sample(self, params: GaussianParams, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        x = rng.standard_normal((len(labels), params.means.shape[1]))
+        if self.structure.aligned:
+            return x / params.whiteners[labels] + params.means[labels]
+        for k, root in enumerate(_invert(params.whiteners)):
+            rows = np.flatnonzero(labels == k)
+            x[rows] = x[rows] @ root.T + params.means[k]
+        return x
+
+    def collapse(self, params: GaussianParams, mass: np.ndarray, summary: Summary) -> Collapse | None:
+        least = self.structure.least_rows(summary.n_columns)
+        return collapse.find(params, _covariances(params.whiteners), mass, least, self._gaps(summary), summary)
+
+    def estimates(self, params: GaussianParams) -> Estimates:
+        covariances = _covariances(np.asarray(params.whiteners))
+        if self.structure.aligned:
+            variances, (k, d) = covariances, covariances.shape
+            covariances = np.zeros((k, d, d))
+            covariances[:, range(d), range(d)] = variances
+        return {"means": np.asarray(params.means), "covariances": covariances}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: GaussianParams) -> GaussianParams:
+        k, d = like.means.shape
+        means, covariances = estimate(estimates, "means", (k, d)), estimate(estimates, "covariances", (k, d, d))
+        if self.structure.aligned:
+            return GaussianParams(means, requirements.variances(covariances) ** -0.5)
+        return GaussianParams(means, _invert(requirements.roots(covariances)))
+
+    def violation(self, estimates: Estimates) -> str | None:
+        fits = requirements.conforms(self.structure, np.asarray(estimates["covariances"], float))
+        return None if fits else f"the covariances do not have the structure {self.covariance!r}"
+
+    def n_columns(self, estimates: Mapping[str, Any]) -> int:
+        return estimate(estimates, "means", (None, None)).shape[1]
+
+    def column_axes(self) -> dict[str, tuple[int, ...]]:
+        return {"means": (1,), "covariances": (1, 2)}
+
+
+def _at_least(scatter: Array, floors: Float[Array, "k d"]) -> Array:
+    """The likeliest covariances that are nowhere thinner than diag(floors): eigenvalues are raised to the floor."""
+    if scatter.ndim == 2:
+        return jnp.maximum(scatter, floors)
+
+    def raised() -> Array:
+        units = jnp.sqrt(floors[:, None] * floors[:, :, None])
+        vectors, values = lax.linalg.eigh(scatter / units, symmetrize_input=False)
+        return scatter + units * matmul(vectors * jnp.maximum(1 - values, 0)[:, None], vectors.mT)
+
+    above = scatter - floors[:, None] * np.eye(floors.shape[1], dtype=floors.dtype)[None]
+    return lax.cond(
+        jnp.isnan(lax.linalg.cholesky(above, symmetrize_input=False)[:, 0, 0]).any(), raised, lambda: scatter
+    )
+
+
+def _invert(triangles: np.ndarray) -> np.ndarray:
+    # LU finds nothing to pivot in an upper triangle, so this is back-substitution and keeps its accuracy.
+    return np.linalg.inv(triangles.mT).mT
+
+
+def _covariances(whiteners: np.ndarray) -> np.ndarray:
+    """Matrices, or diagonals when axis-aligned."""
+    if whiteners.ndim == 2:
+        return whiteners**-2.0
+    roots = _invert(whiteners)
+    return roots @ roots.mT

@@ -1,0 +1,80 @@
+"""What a Gaussian requires of the data, and of covariances that a user supplies."""
+
+import numpy as np
+
+from latentkit.data.summary import Summary
+from latentkit.families.gaussian.structures import Structure
+
+
+def check_data(structure: Structure, summary: Summary) -> None:
+    """Refuse data on which the likelihood has no maximum, or which the dtype cannot hold."""
+    n, d = summary.n_rows, summary.n_columns
+    if n < 2:
+        raise ValueError("A Gaussian needs at least 2 rows to have a variance, got 1.")
+    if len(constant := np.flatnonzero(summary.gaps == 0)):
+        raise ValueError(
+            f"A Gaussian needs every column to vary, but {summary.names(constant)} "
+            f"{'is' if len(constant) == 1 else 'are'} constant. Leave {'it' if len(constant) == 1 else 'them'} out."
+        )
+    dtype = summary.x.dtype
+    if len(minute := np.flatnonzero(summary.spreads < 1e6 * np.sqrt(np.finfo(dtype).tiny))):
+        raise ValueError(f"The spread of {summary.names(minute)} is too small to square in {dtype}. Change the units.")
+    if structure.aligned:
+        return
+    if n <= d:
+        raise ValueError(
+            f"Covariances between {d} columns need more than {d} rows, got {n}. "
+            "Use covariance='diag', or fewer columns."
+        )
+    if len(summary.dependent) > 1:
+        raise ValueError(
+            f"The data's {summary.names(summary.dependent)} are linearly dependent, so every covariance would be "
+            "singular. Leave one of them out, or use covariance='diag'."
+        )
+
+
+def variances(covariances: np.ndarray) -> np.ndarray:
+    values = np.diagonal(covariances, axis1=1, axis2=2)
+    for k in np.flatnonzero((values <= 0).any(axis=1)):
+        raise ValueError(f"The covariance of component {k} is not positive definite: it has a variance of 0 or less.")
+    return values
+
+
+def roots(covariances: np.ndarray) -> np.ndarray:
+    """Cholesky factors."""
+    spreads = np.sqrt(variances(covariances))
+    result = np.empty_like(covariances)
+    for k, covariance in enumerate(covariances):
+        if (np.abs(covariance - covariance.T) > 1e-6 * np.outer(spreads[k], spreads[k])).any():
+            raise ValueError(f"The covariance of component {k} is not symmetric.")
+        try:
+            result[k] = np.linalg.cholesky(covariance)
+        except np.linalg.LinAlgError:
+            raise ValueError(f"The covariance of component {k} is not positive definite.") from None
+    return result
+
+
+def conforms(structure: Structure, covariances: np.ndarray) -> bool:
+    """Whether positive definite covariances have the structure, to the accuracy of a printed table."""
+
+    def same(values: np.ndarray, others: np.ndarray, size: np.ndarray | float) -> bool:
+        return bool((np.abs(values - others) <= 1e-5 * size).all())
+
+    diagonals, d = variances(covariances), covariances.shape[1]
+    if structure.aligned and np.count_nonzero(covariances) > diagonals.size:
+        return False
+    logs = np.log(diagonals if structure.aligned else np.diagonal(roots(covariances), axis1=1, axis2=2) ** 2)
+    volumes = np.exp(logs.mean(axis=1))
+    if not structure.own_volume and not same(volumes, volumes[0], volumes[0]):
+        return False
+    if structure.aligned:
+        shapes = diagonals / volumes[:, None]
+        return structure.own_shape or same(shapes, np.ones(d) if structure.spherical else shapes[0], shapes)
+    shapes = covariances / volumes[:, None, None]
+    if structure.own_axes:
+        return structure.own_shape or same(values := np.linalg.eigvalsh(shapes), values[0], values.max())
+    if structure.own_shape:  # matrices with common axes commute
+        products = shapes @ shapes.sum(axis=0)
+        return same(products, products.mT, np.abs(products).max())
+    spreads = np.sqrt(np.diag(shapes[0]))
+    return same(shapes, shapes[0], np.outer(spreads, spreads))

@@ -1,0 +1,82 @@
+"""A start that the user gives: a label a row, a dict of estimates or an earlier fit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from latentkit.checks import listed, suggest
+from latentkit.engine.contract import Discrete
+from latentkit.engine.problem import Problem, Start
+from latentkit.engine.rules import Mode
+from latentkit.engine.search import from_labels
+from latentkit.result import Fit
+
+
+def names_estimates(init: Any) -> bool:
+    return isinstance(init, Fit | Mapping)
+
+
+def given_start(problem: Problem, init: Any) -> Start:
+    if isinstance(init, Fit):
+        return _from_estimates(problem, _in_column_order(init, problem.data.columns))
+    if isinstance(init, Mapping):
+        return _from_estimates(problem, init)
+    if not isinstance(problem.model, Discrete):
+        raise ValueError(f"{type(problem.model).__name__} has no components, so init cannot be labels.")
+    return from_labels(problem, _codes(problem, init))
+
+
+def _in_column_order(fit: Fit, columns: tuple[str, ...] | None) -> dict[str, np.ndarray]:
+    estimates = dict(fit.estimates)
+    if fit.columns is None or columns is None or fit.columns == columns:
+        return estimates
+    axes = fit.model.column_axes()
+    if sorted(fit.columns) != sorted(columns) or not axes:
+        raise ValueError(f"init was fitted to the columns {listed(fit.columns)}, but the data has {listed(columns)}.")
+    for name in axes:
+        for axis in axes[name]:
+            estimates[name] = estimates[name].take([fit.columns.index(column) for column in columns], axis)
+    return estimates
+
+
+def _from_estimates(problem: Problem, given: Mapping[str, Any]) -> Start:
+    """Estimates that are partial, or that break the model's constraints, only serve to assign the rows."""
+    model, like = problem.model, problem.layout.unravel(problem.blank)
+    defaults = model.estimates(like)
+    for name in given.keys() - defaults.keys():
+        raise ValueError(f"init has an unknown key {name!r}.{suggest(name, defaults)} The keys are {listed(defaults)}.")
+    estimates = {**defaults, **given}
+    x = problem.layout.ravel(model.from_estimates(estimates, like), np)
+    if not isinstance(model, Discrete):
+        return Start(x)
+    if len(given) < len(defaults):
+        return Start(x, Mode())
+    return Start(x, None if model.violation(estimates) is None else model.rule)
+
+
+def _codes(problem: Problem, labels: Any) -> np.ndarray:
+    """Labels as 0 to K - 1, in their sorted order. -1 stays, for a row that favours no component."""
+    data, labels = problem.data, np.asarray(labels)
+    n_given = data.n if data.kept is None else len(data.kept)
+    if labels.shape != (n_given,):
+        raise ValueError(
+            f"init must be a label for each of the {n_given} rows, a dict of estimates, a fit or the name of a kind "
+            f"of start; got an array of shape {labels.shape}."
+        )
+    labels = labels if data.kept is None else labels[data.kept]
+    try:
+        names = np.unique(labels)
+    except TypeError:
+        raise ValueError("The labels in init are of mixed types, or some are missing.") from None
+    if names.dtype.kind in "if":
+        if np.isnan(names).any():
+            raise ValueError("The labels in init have a missing value. Use -1 for a row without a label.")
+        names = names[names != -1]
+    if len(names) != problem.n_components:
+        raise ValueError(
+            f"init has {len(names)} distinct labels ({listed(names)}), but the model has {problem.n_components} "
+            "components. Each component needs some rows."
+        )
+    codes = np.searchsorted(names, labels).astype(np.int32)
+    return np.where(labels == -1, -1, codes) if names.dtype.kind in "if" else codes

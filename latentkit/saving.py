@@ -1,0 +1,122 @@
+"""Saved fits: a NumPy archive of the estimates and the history, with a JSON record. Loading runs no code."""
+
+import contextlib
+import dataclasses
+import inspect
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+import latentkit
+from latentkit.checks import whole_number
+from latentkit.engine.contract import Model, Part
+from latentkit.engine.loop import Status
+from latentkit.engine.search import SearchReport
+from latentkit.result import Fit, params_for
+
+FORMAT = 1
+MAX_BYTES = 2**32  # unpacked
+_ARRAYS = ("model", "params", "estimates", "history")  # the fields of a Fit that are not plain JSON
+
+
+@contextlib.contextmanager
+def atomic(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    path = Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(fit: Fit, path: str | os.PathLike[str]) -> None:
+    record = {"format": FORMAT, "version": latentkit.__version__, "model": describe(fit.model), "fit": facts(fit)}
+    arrays: dict[str, Any] = {f"estimates/{name}": values for name, values in fit.estimates.items()}
+    if (size := sum(values.nbytes for values in arrays.values())) > MAX_BYTES - 2**24:
+        raise ValueError(f"The estimates take {size:,} bytes, past the limit of {MAX_BYTES:,} for a saved model.")
+    with atomic(path) as file:
+        np.savez_compressed(file, record=np.array(json.dumps(record)), history=fit.history, **arrays)
+
+
+def facts(fit: Fit) -> dict[str, Any]:
+    """The fields of a fit that JSON can hold as they are."""
+    record = {field.name: getattr(fit, field.name) for field in dataclasses.fields(fit) if field.name not in _ARRAYS}
+    return {**record, "search": fit.search and dataclasses.asdict(fit.search)}
+
+
+def describe(part: Part) -> dict[str, Any]:
+    """A built-in model or family as its name and arguments; any other by name alone."""
+    name = type(part).__name__
+    if _built_in(name) is not type(part):
+        return {"name": name}
+    values = {argument: getattr(part, argument) for argument in inspect.signature(type(part)).parameters}
+    return {"name": name, "arguments": {key: describe(v) if isinstance(v, Part) else v for key, v in values.items()}}
+
+
+def _built_in(name: str) -> type[Part] | None:
+    found = getattr(latentkit, name) if name in latentkit.__all__ else None
+    return found if isinstance(found, type) and issubclass(found, Part) and not inspect.isabstract(found) else None
+
+
+class _Refused(ValueError):
+    """A whole file that cannot be loaded as asked."""
+
+
+def _build(description: dict[str, Any]) -> Any:
+    part = _built_in(description["name"])
+    if part is None or "arguments" not in description:
+        raise _Refused(f"it uses {description['name']}, which is not built in. Pass it: lk.load(path, model=...).")
+    return part(**{key: _build(v) if isinstance(v, dict) else v for key, v in description["arguments"].items()})
+
+
+def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Fit:
+    """Read a fit written by `Fit.save`. A model or family of your own is not stored, so pass it as `model`."""
+    with open(path, "rb") as file:
+        try:
+            return _read(file, model)
+        except _Refused as error:
+            raise ValueError(f"Cannot load {path}: {error}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{path} is not a saved latentkit model, or it is damaged ({error}).") from None
+
+
+def _read(file: IO[bytes], model: Model | None) -> Fit:
+    with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        assert archive.zip is not None
+        if (size := sum(member.file_size for member in archive.zip.infolist())) > MAX_BYTES:
+            raise _Refused(f"it unpacks to {size:,} bytes, past the limit of {MAX_BYTES:,}.")
+        record = json.loads(archive["record"].item())
+        if record["format"] > FORMAT:
+            raise _Refused(
+                f"it has format {record['format']}, written by latentkit {record['version']}, and latentkit "
+                f"{latentkit.__version__} reads formats up to {FORMAT}. Upgrade latentkit."
+            )
+        estimates = {name.partition("/")[2]: archive[name] for name in archive if name.startswith("estimates/")}
+        history = archive["history"]
+    if model is None:
+        model = _build(record["model"])
+        assert model is not None
+    elif describe(model) != record["model"]:
+        raise _Refused(f"it holds {record['model']}, but the model passed is {describe(model)}.")
+    fields = record["fit"]
+    n_columns = whole_number("n_columns", fields["n_columns"], 1)
+    if model.n_columns(estimates) not in (None, n_columns):
+        raise ValueError("its estimates and its columns disagree")
+    fields["columns"] = fields["columns"] and tuple(fields["columns"])
+    fields["status"] = fields["status"] and Status(fields["status"])
+    fields["search"] = fields["search"] and SearchReport(**fields["search"])
+    return Fit(model, params_for(model, estimates, n_columns, fields["dtype"]), estimates, history=history, **fields)

@@ -1,7 +1,7 @@
 """`fit` and `steps`: from a model and data to a `Fit`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,7 +10,8 @@ from latentkit.data.dataset import Dataset
 from latentkit.engine.contract import Collapse, Discrete, Model
 from latentkit.engine.loop import Status
 from latentkit.engine.problem import Problem, Run, capacity_for
-from latentkit.engine.search import Effort, Search, SearchReport
+from latentkit.engine.runtime import serial_blas
+from latentkit.engine.search import Effort, Found, Search
 from latentkit.given import given_start, names_estimates
 from latentkit.options import Keywords, Options
 from latentkit.progress import Progress
@@ -39,7 +40,7 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
     options = Options.of(keywords)
     check_model(model)
     with Progress(options.progress) as progress:
-        result = Fitter(model, options.dataset(data), options).fit(progress=progress)
+        result = Fitter(model, options.dataset(data), options).fit(tell=progress)
     warn_unless_converged(result)
     return result
 
@@ -64,50 +65,47 @@ def warn_unless_converged(result: Fit) -> None:
 class Fitter:
     """One model on checked data. In a sweep, `largest` is the most components, and the models share programs."""
 
+    @serial_blas
     def __init__(self, model: Model, data: Dataset, options: Options, largest: int | None = None) -> None:
         self.model, self.options, self.tol = model, options, options.tolerance(data)
         capacity = None if names_estimates(options.init) else capacity_for(model, data, largest)
         self.problem = Problem(model, options.algorithm, data, capacity, shared=bool(largest and capacity))
 
-    def _runs(self, effort: Effort | None, progress: Progress | None) -> tuple[list[Run], SearchReport | None]:
+    @serial_blas
+    def fit(self, effort: Effort | None = None, tell: Callable[[str], None] = lambda _: None) -> Fit:
+        return self._result(self._find(effort, tell))
+
+    @serial_blas
+    def _find(self, effort: Effort | None, tell: Callable[[str], None]) -> Found:
         options = self.options
-        if not options.searches:
-            return [Run(self.problem, given_start(self.problem, options.init))], None
-        return Search(self.problem, options.seed, options.max_passes, progress).run(
-            options.n_starts, options.init, effort
-        )
-
-    def fit(self, effort: Effort | None = None, progress: Progress | None = None) -> Fit:
-        run, report = self._finished(effort, progress)
-        return self._result(run, report)
-
-    def _finished(self, effort: Effort | None, progress: Progress | None) -> tuple[Run, SearchReport | None]:
-        """The first of the search's runs that ends sound, or else the best."""
 
         def show(run: Run) -> None:
-            if progress is not None:
-                progress(f"pass {run.passes}, objective {run.objective:,.3f}")
+            tell(f"pass {run.passes}, objective {run.objective:,.3f}")
 
-        runs, report = self._runs(effort, progress)
-        for run in runs:
-            run.advance(self.options.max_passes, self.tol, show)
-            if len(runs) == 1 or (not run.failed and self.problem.collapse(run.x) is None):
-                return run, report
-        return runs[0], report
+        def finish(run: Run, until: int) -> Run:
+            return run.advance(min(until, options.max_passes), self.tol, show)
+
+        if not options.searches:
+            return Found(finish(self._given(), options.max_passes))
+        search = Search(self.problem, options.seed, options.max_passes, tell)
+        return search.run(options.n_starts, options.init, effort, finish)
+
+    def _given(self) -> Run:
+        return Run(self.problem, given_start(self.problem, self.options.init))
 
     def steps(self) -> Iterator[Fit]:
-        runs, report = self._runs(None, None)
-        run = Run(self.problem, runs[0].start).advance(0, self.tol)
-        while True:
-            result = self._result(run, report)
-            if run.status != Status.MAX_PASSES or run.passes >= self.options.max_passes:
-                break
-            yield result
+        """Which run wins a search is known only at its end, so that run is played again."""
+        found = self._find(None, lambda _: None) if self.options.searches else Found(self._given())
+        run = Run(self.problem, found.run.start).advance(0, self.tol)
+        while run.status == Status.MAX_PASSES and run.passes < self.options.max_passes:
+            yield self._result(Found(run, found.report))
             run.advance(run.passes + 1, self.tol)
+        result = self._result(Found(run, found.report))
         warn_unless_converged(result)
         yield result
 
-    def _result(self, run: Run, report: SearchReport | None) -> Fit:
+    def _result(self, found: Found) -> Fit:
+        run, report, score = found
         problem, data, model = self.problem, self.problem.data, self.problem.model
         if not np.isfinite(run.objective):
             raise ValueError(
@@ -116,7 +114,7 @@ class Fitter:
             )
         params, log_likelihood, hard_log_likelihood = problem.params(run.x), run.objective, None
         if isinstance(model, Discrete):
-            log_likelihood, hard_log_likelihood, *_ = problem.score(run.x)
+            log_likelihood, hard_log_likelihood, *_ = score or problem.score(run.x)
             if self.options.searches:
                 params = model.take(params, model.order(params))
         collapse = model.collapse(params, data.n_effective, data.summary)

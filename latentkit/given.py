@@ -7,9 +7,8 @@ import numpy as np
 
 from latentkit.checks import listed, suggest
 from latentkit.engine.contract import Discrete
-from latentkit.engine.problem import Problem, Start
+from latentkit.engine.problem import Problem, Start, from_labels
 from latentkit.engine.rules import Mode
-from latentkit.engine.search import from_labels
 from latentkit.result import Fit
 
 

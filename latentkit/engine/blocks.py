@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from latentkit.data.dataset import MAX_BLOCK, Dataset, allocate, span
 from latentkit.engine.batch import Batch
+from latentkit.engine.hoist import hoist
 from latentkit.engine.runtime import N_THREADS
 
 THREADED_SECONDS = 8e-4  # below this, handing a pass to threads costs more than it saves
@@ -83,7 +83,7 @@ def _ones(size: int, dtype: np.dtype) -> np.ndarray:
 
 def sum_blocks(function: Callable[[Batch], Any], window: Window) -> Any:
     """The sum of `function` over the window's blocks, in float64."""
-    per_block, shapes, uses_weights = _hoist(function, _take(window, 0))
+    per_block, shapes, uses_weights = hoist(function, _take(window, 0))
     if not uses_weights:
         raise ValueError(
             "The model's e_step never uses batch.weights. Blocks are padded with rows of weight zero, "
@@ -98,7 +98,7 @@ def sum_blocks(function: Callable[[Batch], Any], window: Window) -> Any:
 
 def map_blocks(function: Callable[[Batch], Any], window: Window) -> Any:
     """`function`'s values for each row of the window. Those past its real rows mean nothing."""
-    per_block, shapes, _ = _hoist(function, _take(window, 0))
+    per_block, shapes, _ = hoist(function, _take(window, 0))
 
     def write(index: Any, out: Any) -> Any:
         def place(old: Any, new: Any) -> Any:
@@ -119,34 +119,3 @@ def _take(window: Window, index: Any) -> Batch:
     start = index * rows
     batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, rows, allow_negative_indices=False), window.batch)
     return batch._replace(weights=jnp.where(start + lax.iota(np.int32, rows) < window.n, batch.weights, 0))
-
-
-def _hoist(function: Callable[[Batch], Any], example: Batch) -> tuple[Callable[[Batch], Any], Any, bool]:
-    """Do now the part of `function` that does not depend on the batch, and return the rest.
-
-    XLA does not move such work out of a loop on the CPU. Without this, a model that factorises or inverts its
-    parameters in the E-step would do so again for every block.
-    """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(example)
-    jaxpr = closed.jaxpr
-    varying, once, each = set(jaxpr.invars), [], []
-    for equation in jaxpr.eqns:
-        if equation.effects or varying.intersection(_variables(equation.invars)):
-            varying.update(equation.outvars)
-            each.append(equation)
-        else:
-            once.append(equation)
-    used = dict.fromkeys(_variables([*(v for equation in each for v in equation.invars), *jaxpr.outvars]))
-    carried = [variable for variable in used if variable not in varying]
-    before = jaxpr.replace(invars=[], outvars=carried, eqns=once, effects=frozenset())
-    values = jaxpr_as_fun(ClosedJaxpr(before, closed.consts))()
-    rest = jaxpr_as_fun(ClosedJaxpr(jaxpr.replace(constvars=carried, eqns=each), values))
-
-    def per_block(batch: Batch) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(shapes), rest(*jax.tree.leaves(batch)))
-
-    return per_block, shapes, jax.tree.unflatten(jax.tree.structure(example), jaxpr.invars).weights in used
-
-
-def _variables(atoms: Any) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]

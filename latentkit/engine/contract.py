@@ -37,6 +37,9 @@ class Collapse(NamedTuple):
 class Part(eqx.Module):
     """The optional methods that models and families have in common. A part holds hyperparameters only."""
 
+    # Equinox wraps each method that is looked up in a new module, which costs more than a pass over small data.
+    __getattribute__ = object.__getattribute__
+
     def prepare(self, summary: Summary) -> Self:
         """Check the data, raising ValueError, and return the part with anything that it derives from the data."""
         return self

@@ -13,9 +13,9 @@ from latentkit.engine import loop, rows
 from latentkit.engine.algorithms import Algorithm
 from latentkit.engine.batch import Batch
 from latentkit.engine.blocks import THREADED_SECONDS, Cost, Window, windows
-from latentkit.engine.contract import Collapse, Discrete, Model, Params, replace
+from latentkit.engine.contract import Discrete, Model, Params, replace
 from latentkit.engine.loop import Gauges, Limits, Setup, State, Status
-from latentkit.engine.rules import Rule
+from latentkit.engine.rules import Edit, Posterior, Rule
 from latentkit.engine.runtime import N_THREADS, compiled, parallel_map, stop_if_cancelled
 from latentkit.engine.trees import Layout, Packed
 
@@ -103,9 +103,6 @@ class Problem:
         params = self.layout.unravel(x)
         return self.model.take(params, np.arange(self.n_components)) if isinstance(self.model, Discrete) else params
 
-    def collapse(self, x: np.ndarray, n: float | None = None) -> Collapse | None:
-        return self.model.collapse(self.params(x), n or self.data.n_effective, self.summary)
-
     def describe(self, x: np.ndarray) -> rows.Rows:
         parts = self._ask(x, lambda _, answers: answers)
         return rows.Rows(*map(np.concatenate, zip(*parts, strict=True)))
@@ -144,6 +141,10 @@ class Problem:
 
         shares = [parts[thread::N_THREADS] for thread in range(min(N_THREADS, len(parts)))]
         return functools.reduce(_add, parallel_map(total, shares))
+
+
+def from_labels(problem: Problem, labels: np.ndarray) -> Start:
+    return Start(problem.blank, Edit(Posterior(), np.zeros(problem.capacity, bool)), labels)
 
 
 def capacity_for(model: Model, data: Dataset, largest: int | None = None) -> int | None:
@@ -187,7 +188,7 @@ class Run:
         self.history: list[np.ndarray] = []
         memory = jax.tree.map(np.asarray, problem.algorithm.init(start.x))
         self._state = State(start.x, start.x, start.x, (None, None), memory, np.array(self.gauges, np.float64))
-        self._evaluated, self._tol = False, np.inf
+        self._evaluated, self._tol, self._judged = False, np.inf, (-1, False)
 
     @property
     def x(self) -> np.ndarray:
@@ -205,9 +206,15 @@ class Run:
     def status(self) -> Status:
         return loop.STATUSES[int(self.gauges.status)]
 
-    @property
-    def failed(self) -> bool:
-        return self.status in (Status.DECREASED, Status.NON_FINITE)
+    def sound(self, n: float | None = None) -> bool:
+        """Whether the run has neither failed nor collapsed, judged as a fit to `n` rows."""
+        problem = self.problem
+        if self.status in (Status.DECREASED, Status.NON_FINITE):
+            return False
+        if self._judged[0] != self.passes:
+            collapse = problem.model.collapse(problem.params(self.x), n or problem.data.n_effective, problem.summary)
+            self._judged = self.passes, collapse is None
+        return self._judged[1]
 
     def advance(self, until: int, tol: float, report: Callable[["Run"], None] | None = None) -> "Run":
         """Go on until the fit ends or has taken `until` passes."""

@@ -1,5 +1,6 @@
 """Compilation and threads, with no change to any global setting."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -10,11 +11,19 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from latentkit.engine.lapack import call_with_single_matrices
+
 P = ParamSpec("P")
 A = TypeVar("A")
 R = TypeVar("R")
 
 N_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+COMPILER_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,  # where the processor has it
+    "xla_cpu_multi_thread_eigen": False,  # the threads are ours, a window each
+    "xla_backend_optimization_level": 1,  # compiles sooner, and these small kernels run no slower
+}
 
 _pool = ThreadPoolExecutor(N_THREADS, thread_name_prefix="latentkit")
 _local = threading.local()
@@ -26,9 +35,9 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def precise(*args: P.args, **kwargs: P.kwargs) -> R:
         with jax.default_matmul_precision("highest"):
-            return function(*args, **kwargs)
+            return call_with_single_matrices(lambda: function(*args, **kwargs))
 
-    program = jax.jit(precise, compiler_options={"xla_cpu_prefer_vector_width": 512})
+    program = jax.jit(precise, compiler_options=COMPILER_OPTIONS)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -69,6 +78,35 @@ def parallel_map(function: Callable[[A], R], items: Sequence[A]) -> list[R]:
     if errors:
         raise errors[0]
     return results
+
+
+class _SerialBlas(contextlib.ContextDecorator):
+    """Holds BLAS to one thread while any fit runs. Its own threads would spin against ours, which halves the speed."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        import scipy.linalg  # noqa: F401  loads the LAPACK that JAX calls
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+serial_blas = _SerialBlas()
 
 
 def stop_if_cancelled() -> None:

@@ -1,7 +1,7 @@
-"""The default search: race varied starts, improve the leader by moving components, and hand the best run back.
+"""The default search: race varied starts, improve the leader by moving components, and finish the best on all rows.
 
-Large data is searched on a sample. The rows that the sample's answer fits worst are then looked at too, so that a
-small far group is not lost.
+Large data is searched on a sample. The rows that the answer fits worst are then looked at too, so that a small far
+group that the sample missed is still found.
 """
 
 import math
@@ -14,12 +14,10 @@ import numpy as np
 from latentkit.data.dataset import Dataset
 from latentkit.engine.contract import Discrete
 from latentkit.engine.moves import Move, Moves
-from latentkit.engine.problem import Problem, Run, Start
-from latentkit.engine.rules import Edit, Posterior
+from latentkit.engine.problem import Problem, Run, Score, Start, from_labels
+from latentkit.engine.rules import Edit
 from latentkit.engine.runtime import parallel_map
 from latentkit.engine.starts import VARIED, Points, partition
-
-RACE_PASSES = 20
 
 
 @dataclass(frozen=True)
@@ -30,74 +28,91 @@ class SearchReport:
     n_agreed: int = 0  # starts that reached the optimum that was returned
     n_moves: int = 0
     n_improved: int = 0  # rounds of moves that found a better optimum
-    n_discarded: int = 0  # runs that collapsed or failed
+    n_discarded: int = 0  # leading runs that collapsed or failed
     n_passes: int = 0  # over the rows searched
     n_rows: int = 0  # searched
 
 
 class Effort(NamedTuple):
     width: int  # runs in a race
+    passes: int  # that each gets before they are compared
     patience: int  # rounds of moves that may fail in a row
 
     @classmethod
-    def full(cls, problem: Problem, sample: Problem) -> "Effort":
-        """Wide races on small data, whose likelihood has many narrow optima; guided ones where a pass is dear."""
-        width = min(32 * (600 / problem.data.n) ** 0.7, 0.1 / (RACE_PASSES * sample.seconds))
+    def of(cls, width: float) -> "Effort":
         width = round(min(max(width, 3), 32))
-        return cls(width, 1 + min(width // 8, 2))
+        return cls(width, min(2 + 2 * width, 20), 1 + min(width // 8, 2))
 
 
-QUICK = Effort(3, 1)
+FIRST_PASSES = 14
+RUN_SECONDS = 6e-4  # what a run costs besides its passes
+QUICK = Effort(3, 10, 1)
+
+
+class Found(NamedTuple):
+    run: Run  # finished, on all rows
+    report: SearchReport | None = None
+    score: Score | None = None  # if the search needed it
 
 
 class Search:
     """The search for one fit."""
 
-    def __init__(
-        self, problem: Problem, seed: int, max_passes: int, report: Callable[[str], None] | None = None
-    ) -> None:
-        self.problem, self.max_passes, self.report = problem, max_passes, report
+    def __init__(self, problem: Problem, seed: int, max_passes: int, tell: Callable[[str], None]) -> None:
+        self.problem, self.max_passes, self.tell = problem, max_passes, tell
         self.rng = np.random.default_rng(seed)
         self.sample, self.drawn = problem, None
-        k = problem.n_components
-        size = max(2048, int(12 * k * math.sqrt(problem.layout.size / problem.capacity)), problem.data.n // 64)
+        rows_each = 12 * math.sqrt(problem.layout.size / problem.capacity)
+        size = max(2048, int(problem.n_components * rows_each), problem.data.n // 128)
         if problem.data.n >= 2 * size:
             self.drawn = problem.data.draw(self.rng, size)
             self.sample = problem.on(Dataset.of(problem.data.x[self.drawn[0]], self.drawn[1]))
         # The least gain that counts as another optimum. On a sample, small gains are noise.
-        self.gap = 0.01 * problem.data.total_weight / problem.data.n_effective if self.drawn is None else 1.0
+        self.gap = 0.01 * problem.data.total_weight / problem.data.n_effective if self.drawn is None else 2.0
         self.points = Points(self.sample.data)
         self.runs: list[Run] = []
         self.n_moves = self.n_improved = self.n_discarded = 0
 
-    def run(self, n_starts: int | None, kind: str | None, effort: Effort | None) -> tuple[list[Run], SearchReport]:
-        """Runs on all rows to be finished: the best first, and others in case it proves collapsed."""
-        effort = effort or Effort.full(self.problem, self.sample)
+    def run(self, n_starts: int | None, kind: str | None, effort: Effort | None, finish: Callable[[Run, int], Run]) -> Found:
+        """Search with starts of one `kind` or of all kinds. `finish` takes a run on all rows to its end, or to a limit."""
+        # Small data has many narrow optima and gets wide races, as far as its passes are cheap.
+        limited, effort = effort, effort or Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
         discrete = isinstance(self.problem.model, Discrete)
-        if discrete and self.problem.n_components == 1:
-            n_starts = 1
+        n_starts = 1 if discrete and self.problem.n_components == 1 else n_starts or effort.width
         kinds = VARIED if kind is None else (kind,)
-        starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts or effort.width)]
+        starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts)]
         if n_starts == 1:
             start = starts[0] if self.drawn is None else Start(Run(self.sample, starts[0]).advance(0, 0).x)
-            return [Run(self.problem, start)], SearchReport(1, 1, n_rows=self.sample.data.n)
+            return Found(finish(Run(self.problem, start), self.max_passes), SearchReport(1, 1, n_rows=self.sample.data.n))
 
         leaders = self._race(self.sample, starts, effort, None)
         from_starts = list(self.runs)
-        if discrete:
-            leaders = self._improve(leaders, effort)
-        sound = bool(leaders)
-        leaders = leaders or [max(self.runs, key=lambda run: run.objective)]
-        agreed = sum(abs(run.objective - leaders[0].objective) <= 5 * self.gap for run in from_starts)
-        if self.drawn is not None:
-            points = [run.x for run in leaders[:3]]
-            if discrete and (rescued := self._rescue(points[0], sound)) is not None:
-                points, agreed = [rescued, *points], 0
-            leaders = [Run(self.problem, Start(x)) for x in points]
-        passes = sum(run.passes + 1 for run in self.runs)
-        return leaders[:4], SearchReport(
-            len(starts), agreed, self.n_moves, self.n_improved, self.n_discarded, passes, self.sample.data.n
-        )
+        if leaders and not limited:
+            # A leader that converges slowly makes the finish dear, and marks data with many optima. Spend in proportion.
+            runs = leaders[0].passes * self.problem.seconds / (RUN_SECONDS + 20 * self.sample.seconds)
+            effort = Effort.of(max(effort.width, min(runs / 6, 16)))
+        leaders = self._improve(leaders, effort) if discrete else leaders
+        leaders = leaders[:3] or [max(self.runs, key=lambda run: run.objective)]
+        tried = []
+        for leader in leaders:
+            tried.append((leader, *self._finish(leader, finish)))
+            if tried[-1][1].sound():
+                break
+        leader, best, score = tried[-1] if tried[-1][1].sound() else tried[0]
+        agreed = sum(abs(run.objective - leader.objective) <= max(self.gap, 0.05) for run in from_starts)
+        agreed *= best is leader or np.array_equal(best.start.x, leader.x)
+        counts = self.n_moves, self.n_improved, self.n_discarded, sum(run.passes + 1 for run in self.runs)
+        return Found(best, SearchReport(n_starts, agreed, *counts, self.sample.data.n), score)
+
+    def _finish(self, leader: Run, finish: Callable[[Run, int], Run]) -> tuple[Run, Score | None]:
+        if self.drawn is None:
+            return finish(leader, self.max_passes), None
+        # Look for missed groups before a slow finish: the component that should hold one is what makes it slow.
+        run, score = finish(Run(self.problem, Start(leader.x)), FIRST_PASSES), None
+        if isinstance(self.problem.model, Discrete):
+            run, score = self._rescue(run, finish)
+        scored = run.passes
+        return run, score if finish(run, self.max_passes).passes == scored else None
 
     def _start(self, kind: str) -> Start:
         if not isinstance(self.problem.model, Discrete):
@@ -105,6 +120,7 @@ class Search:
         return from_labels(self.problem, partition(kind, self.points, self.problem.n_components, self.rng))
 
     def _moved(self, x: np.ndarray, move: Move) -> Start:
+        assert isinstance(self.problem.model, Discrete)
         self.n_moves += 1
         removed = np.zeros(self.problem.capacity, bool)
         removed[move.removed] = True
@@ -114,32 +130,29 @@ class Search:
         self, problem: Problem, starts: Sequence[Start], effort: Effort, best: Run | None, n: float | None = None
     ) -> list[Run]:
         """Run every start briefly and finish the leaders that differ. Gives the sound ones, best first."""
+        tol = self.gap / (10 if self.drawn is None else 2)
 
         def brief(start: Start) -> Run:
-            return Run(problem, start).advance(min(RACE_PASSES, self.max_passes), self.gap / 10)
+            self.tell(f"searching, run {len(self.runs) + 1}")
+            return Run(problem, start).advance(min(effort.passes, self.max_passes), tol)
 
-        runs = parallel_map(brief, starts) if problem.seconds > 5e-5 else [brief(start) for start in starts]
+        runs = parallel_map(brief, starts)
         self.runs += runs
-        if self.report is not None:
-            self.report(f"searching, {len(self.runs)} runs")
         seen, sound = [] if best is None else [best.objective], []
-        places = max(1, effort.width // 8)
         for run in sorted(runs, key=lambda run: -run.objective):
-            if places == 0:
+            if len(sound) == max(1, effort.width // 8):
                 break
             if any(abs(run.objective - other) < self.gap for other in seen):
                 continue
             seen.append(run.objective)
-            if best is not None and run.objective < best.objective and (run.status == "converged" or self.drawn):
+            # A move that is still behind gets its chance only in a wide race.
+            if best is not None and run.objective < best.objective and (run.status == "converged" or effort.width < 8):
                 continue
-            if not run.failed and problem.collapse(run.x, n) is None:
-                run.advance(min(300 if self.drawn is None else 60, self.max_passes), self.gap / 10)
+            if run.sound(n) and run.advance(min(300 if self.drawn is None else 40, self.max_passes), tol).sound(n):
                 seen.append(run.objective)
-                if not run.failed and problem.collapse(run.x, n) is None:
-                    sound.append(run)
-                    places -= 1
-                    continue
-            self.n_discarded += 1
+                sound.append(run)
+            else:
+                self.n_discarded += 1
         return sorted(sound, key=lambda run: -run.objective)
 
     def _improve(self, leaders: list[Run], effort: Effort) -> list[Run]:
@@ -147,13 +160,13 @@ class Search:
         k = self.problem.n_components
         at_once, failures, moves = max(1, k // 8), 0, None
         for _ in range(8 + k):
-            base = leaders[0] if leaders else max(self.runs, key=lambda run: run.objective)
+            best = leaders[0] if leaders else None
+            base = best or max(self.runs, key=lambda run: run.objective)
             if failures == effort.patience or not np.isfinite(base.objective):
                 break
             moves = moves or Moves(self.points, self.sample.describe(base.x), k)
             proposals = [] if failures else [moves.guided(at_once), moves.guided(1, skip=at_once == 1)]
             proposals += [moves.random(self.rng) for _ in range(effort.width - len(proposals))]
-            best = leaders[0] if leaders else None
             found = self._race(self.sample, [self._moved(base.x, move) for move in proposals], effort, best)
             if found and (best is None or found[0].objective > best.objective + self.gap):
                 leaders, failures, moves = [found[0], *leaders], 0, None
@@ -162,15 +175,15 @@ class Search:
                 failures += 1
         return leaders
 
-    def _rescue(self, x: np.ndarray, sound: bool) -> np.ndarray | None:
-        """Parameters that also serve a group that the sample missed, if there is one."""
-        problem, data, rescued = self.problem, self.problem.data, None
+    def _rescue(self, run: Run, finish: Callable[[Run, int], Run]) -> tuple[Run, Score]:
+        """While some rows are far worse fitted than a light tail allows, try moving a component to them."""
+        problem, data = self.problem, self.problem.data
         assert self.drawn is not None
-        sampled = np.sort(self.sample.describe(x).log_prob)
+        sampled = np.sort(self.sample.describe(run.x).log_prob)
         low, high = sampled[len(sampled) // 100], sampled[len(sampled) // 10]
         # In a light tail, each tenfold fall in probability costs about another (high - low) of log density.
         surprising = low - (high - low) * (math.log10(data.n / 100) + 2.5)
-        score = problem.score(x, low)
+        score = problem.score(run.x, low)
         for _ in range(problem.n_components - 1):
             worst = score.worst_rows
             if not (score.worst_log_probs < surprising).any():
@@ -179,22 +192,17 @@ class Search:
             rest = ~np.isin(self.drawn[0], worst)
             counts = self.drawn[1][rest]
             weights = data.weights[worst] * (counts.sum() / data.total_weight)
-            both = Dataset.of(data.x[np.r_[worst, self.drawn[0][rest]]], np.r_[weights, counts])
-            enriched = problem.on(both)
-            moves = Moves(Points(both), enriched.describe(x), problem.n_components)
-            seeds = [0, min(len(worst), 32) - 1, int(self.rng.integers(len(worst)))]
-            starts = [self._moved(x, moves.adopt(rank, row)) for rank, row in zip((0, 0, 1), seeds, strict=True)]
+            enriched = problem.on(Dataset.of(data.x[np.r_[worst, self.drawn[0][rest]]], np.r_[weights, counts]))
+            moves = Moves(Points(enriched.data), enriched.describe(run.x), problem.n_components)
+            seeds = [(0, 0), (0, min(len(worst), 32) - 1), (1, int(self.rng.integers(len(worst))))]
+            starts = [self._moved(run.x, moves.adopt(rank, row)) for rank, row in seeds]
             found = self._race(enriched, starts, QUICK, None, data.n_effective)
             if not found:
                 break
-            trial = problem.score(found[0].x, low)
-            if sound and trial.log_likelihood <= score.log_likelihood:
+            # What the sample taught the other components is noise, so allow for that before judging on all rows.
+            trial = finish(Run(problem, Start(found[0].x)), 3)
+            if (run.sound() and trial.objective <= run.objective) or not finish(trial, FIRST_PASSES).sound():
                 break
-            x = rescued = found[0].x
-            score, sound = trial, True
+            run, score = trial, problem.score(trial.x, low)
             self.n_improved += 1
-        return rescued
-
-
-def from_labels(problem: Problem, labels: np.ndarray) -> Start:
-    return Start(problem.blank, Edit(Posterior(), np.zeros(problem.capacity, bool)), labels)
+        return run, score

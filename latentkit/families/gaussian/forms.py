@@ -5,6 +5,7 @@ deviations for axis-aligned structures. Then log p(x) = log|U| - d log(2 pi) / 2
 """
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -87,77 +88,116 @@ class Centred:
         return Moments(self.origin, *stats)
 
 
-class Expanded:
-    """Two matrix products a block, on the features 1, z and the distinct products z_i z_j of z = x - origin.
+class Expanded(ABC):
+    """Two matrix products a block, on the features z and z_i z_j of z = x - origin.
 
     Log densities are natural parameters times features, and statistics are responsibilities times features. When a
     component lies too far from the common origin, both are computed in the centred form instead.
     """
 
     def __init__(self, params: GaussianParams, dtype: Any) -> None:
-        means, whiteners = params
-        d = means.shape[1]
-        self.centred, self.dtype = Centred(params, dtype), dtype
-        precisions = precision_diagonal(whiteners)
+        means, self.whiteners = params
+        self.centred, self.dtype, self.d = Centred(params, dtype), dtype, means.shape[1]
+        precisions = precision_diagonal(self.whiteners)
         self.origin = ((precisions * means).sum(axis=0) / precisions.sum(axis=0)).astype(dtype)
         self.offsets = means - self.origin[None]
         # 1 / U_jj^2 is a conditional variance; against P_jj it shows the cancellation within a thin component.
-        reach = precisions * (self.offsets**2 + 1 / diagonal(whiteners) ** 2)
+        reach = precisions * (self.offsets**2 + 1 / diagonal(self.whiteners) ** 2)
         self.safe = (reach**2).sum(axis=1).max() < FARTHEST[np.dtype(dtype)] ** 2
-        self.i, self.j = (np.arange(d), np.arange(d)) if self.centred.aligned else np.triu_indices(d)
 
-    def _features(self, z: Float[Array, "d n"]) -> Float[Array, "f n"]:
-        ones = jnp.ones_like(z[:1])
-        if self.centred.aligned:
-            return jnp.concatenate([ones, z, z * z])
-        z, (i, j) = jnp.concatenate([ones, z]), np.triu_indices(len(z) + 1)
-        return _rows(z, i) * _rows(z, j)
+    @abstractmethod
+    def _features(self, z: Float[Array, "n d"]) -> Array:
+        """In whichever orientation makes the two products fastest."""
 
-    def _natural(self) -> Float[Array, "k f"]:
-        whiteners = self.centred.params.whiteners
-        if self.centred.aligned:
-            linear, quadratic = whiteners**2 * self.offsets, -(whiteners**2) / 2
-        else:
-            precision = matmul(whiteners.mT, whiteners)
-            linear = (precision * self.offsets[:, None]).sum(axis=2)
-            quadratic = self._upper(precision) * np.where(self.i == self.j, -0.5, -1.0)[None]
-        constant = self.centred.constant - (linear * self.offsets).sum(axis=1) / 2
-        return jnp.concatenate([constant[:, None], linear, quadratic], axis=1)
+    @abstractmethod
+    def _natural(self) -> tuple[Float[Array, "k d"], Float[Array, "k q"]]:
+        """The coefficients of the linear and of the quadratic features."""
 
-    def _upper(self, matrices: Array) -> Array:
-        return _rows(matrices.reshape(len(matrices), -1).T, self.i * matrices.shape[1] + self.j).T
+    @abstractmethod
+    def _apply(self, natural: Float[Array, "k f"], features: Array) -> Float[Array, "k n"]: ...
+
+    @abstractmethod
+    def _sum(self, resp: Float[Array, "k n"], features: Array) -> Array: ...
+
+    @abstractmethod
+    def _pack(self, first: Array, second: Array) -> Array:
+        """Moments, arranged as `_sum` gives them."""
+
+    @abstractmethod
+    def _unpack(self, sums: Array) -> tuple[Array, Array]: ...
 
     def log_prob(self, x: Float[Array, "n d"]) -> Float[Array, "k n"]:
-        natural, features = self._natural(), self._features(x.T - self.origin[:, None])
+        (linear, quadratic), features = self._natural(), self._features(x - self.origin[None])
+        natural = jnp.concatenate([linear, quadratic], axis=1)
+        constant = self.centred.constant - (linear * self.offsets).sum(axis=1) / 2
         rounded = natural.astype(self.dtype)
-        lost = None
-        if natural.dtype != rounded.dtype:
-            # Rounding shifts all of a component's rows alike, which would add up over rows. Put that shift back.
-            lost = ((natural - rounded) * self._features(self.offsets.T).T).sum(axis=1).astype(self.dtype)
+        varying = lax.cond(self.safe, lambda: self._apply(rounded, features), lambda: self.centred.log_prob(x))
+        if natural.dtype == rounded.dtype:
+            return varying + jnp.where(self.safe, constant, 0)[:, None]
+        # Rounding the parameters shifts all of a component's rows alike, which would add up over rows. Undo that.
+        constant = constant + jnp.diagonal(self._apply(natural - rounded, self._features(self.offsets)))
+        constant = jnp.where(self.safe, constant, 0)[:, None]
+        return varying + constant.astype(self.dtype) + (constant - constant.astype(self.dtype)).astype(self.dtype)
 
-        def expanded() -> Array:
-            return matmul(rounded, features) if lost is None else matmul(rounded, features) + lost[:, None]
+    def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> tuple[Array, Array]:
+        features = self._features(x - self.origin[None])
+        return resp.sum(axis=1), lax.cond(
+            self.safe, lambda: self._sum(resp, features), lambda: self._pack(*self.centred.statistics(x, resp)[1:])
+        )
 
-        return lax.cond(self.safe, expanded, lambda: self.centred.log_prob(x))
+    def moments(self, stats: Any) -> Moments:
+        mass, sums = stats
+        return Moments(jnp.where(self.safe, self.origin[None], self.centred.origin), mass, *self._unpack(sums))
 
-    def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> Float[Array, "k f"]:
-        features = self._features(x.T - self.origin[:, None])
 
-        def centred() -> Array:
-            mass, first, second = self.centred.statistics(x, resp)
-            return jnp.concatenate([mass[:, None], first, second if self.centred.aligned else self._upper(second)], 1)
+class ExpandedDiagonal(Expanded):
+    def _features(self, z: Float[Array, "n d"]) -> Float[Array, "n f"]:
+        return jnp.concatenate([z, z * z], axis=1)
 
-        return lax.cond(self.safe, lambda: matmul(resp, features.T), centred)
+    def _natural(self) -> tuple[Array, Array]:
+        return self.whiteners**2 * self.offsets, -(self.whiteners**2) / 2
 
-    def moments(self, stats: Float[Array, "k f"]) -> Moments:
-        d = len(self.origin)
-        second = stats[:, d + 1 :]
-        if not self.centred.aligned:
-            position = np.empty((d, d), np.int32)
-            position[self.i, self.j] = position[self.j, self.i] = np.arange(len(self.i))
-            second = _rows(second.T, position.ravel()).T.reshape(-1, d, d)
-        origin = jnp.where(self.safe, self.origin[None], self.centred.origin)
-        return Moments(origin, stats[:, 0], stats[:, 1 : d + 1], second)
+    def _apply(self, natural: Array, features: Array) -> Array:
+        return matmul(natural, features.T)
+
+    def _sum(self, resp: Array, features: Array) -> Float[Array, "k f"]:
+        return matmul(resp, features)
+
+    def _pack(self, first: Array, second: Array) -> Array:
+        return jnp.concatenate([first, second], axis=1)
+
+    def _unpack(self, sums: Array) -> tuple[Array, Array]:
+        return sums[:, : self.d], sums[:, self.d :]
+
+
+class ExpandedFull(Expanded):
+    """The quadratic features are the upper triangle of z z', which halves the work."""
+
+    def _features(self, z: Float[Array, "n d"]) -> Float[Array, "f n"]:
+        (i, j), rows = np.triu_indices(self.d), jnp.concatenate([z.T, jnp.ones((1, len(z)), z.dtype)])
+        return _rows(rows, np.r_[: self.d, i]) * _rows(rows, np.r_[np.full(self.d, self.d), j])
+
+    def _natural(self) -> tuple[Array, Array]:
+        precision = matmul(self.whiteners.mT, self.whiteners)
+        return (precision * self.offsets[:, None]).sum(axis=2), self._upper(precision * (np.eye(self.d)[None] / 2 - 1)).T
+
+    def _upper(self, matrices: Float[Array, "k d d"]) -> Float[Array, "q k"]:
+        i, j = np.triu_indices(self.d)
+        return _rows(matrices.reshape(len(matrices), -1).T, i * self.d + j)
+
+    def _apply(self, natural: Array, features: Array) -> Array:
+        return matmul(natural, features)
+
+    def _sum(self, resp: Array, features: Array) -> Float[Array, "f k"]:
+        return matmul(features, resp.T)
+
+    def _pack(self, first: Array, second: Array) -> Array:
+        return jnp.concatenate([first.T, self._upper(second)])
+
+    def _unpack(self, sums: Array) -> tuple[Array, Array]:
+        (i, j), position = np.triu_indices(self.d), np.empty((self.d, self.d), int)
+        position[i, j] = position[j, i] = self.d + np.arange(len(i))
+        return sums[: self.d].T, _rows(sums, position.ravel()).T.reshape(-1, self.d, self.d)
 
 
 class Tied:
@@ -200,7 +240,9 @@ class Tied:
 def general(params: GaussianParams, dtype: Any) -> Form:
     """The faster of the forms that suit any structure."""
     k, d = params.means.shape
-    return (Centred if params.whiteners.ndim == 3 and d > min(12 * k, 128) else Expanded)(params, dtype)
+    if params.whiteners.ndim == 2:
+        return ExpandedDiagonal(params, dtype)
+    return (Centred if d > min(12 * k, 128) else ExpandedFull)(params, dtype)
 
 
 def _rows(matrix: Array, positions: np.ndarray) -> Array:

@@ -1,0 +1,56 @@
+"""Timing, fresh processes and printing."""
+
+import importlib.util
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def timed(work: Callable[[], Any], repeats: int = 3, seconds: float = 6.0) -> tuple[float, Any]:
+    """The least time of up to `repeats` calls, and the result. Slow work is not repeated past `seconds`."""
+    times: list[float] = []
+    while not times or (len(times) < repeats and sum(times) < seconds):
+        time.sleep(0.05)  # lets the threads of whatever ran before go idle
+        start = time.perf_counter()
+        result = work()
+        times.append(time.perf_counter() - start)
+    return min(times), result
+
+
+def per_pass(fit: Callable[[int], Any], seconds: float = 1.0) -> float:
+    """The time of a pass: the difference between two fits of different lengths, the longer lasting about `seconds`."""
+    fit(1)
+    short = timed(lambda: fit(1))[0]
+    extra = max(3, min(200, int(2 * seconds / short)))
+    return (timed(lambda: fit(1 + extra))[0] - short) / extra
+
+
+def fresh(code: str) -> str:
+    """The output of `code` in a new Python process."""
+    command = [sys.executable, "-W", "ignore", "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parent).stdout
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def header(title: str, *columns: str) -> None:
+    print(f"\n## {title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.3g}x" if ratio < 100 else f"{ratio:.0f}x"

@@ -1,0 +1,63 @@
+"""Keep batched factorisations from deadlocking when several compiled calls run at once.
+
+jaxlib 0.10 hands the matrices of a large batch to XLA's thread pool and blocks until they are done, often from a thread
+of that same pool. With a call on every core, every thread can end up waiting. A single matrix is factorised in place,
+so large batches are rewritten as loops, in users' models as in the built-in ones.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+
+FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd", "triangular_solve"}
+SMALL = 10_000  # matrices times their size cubed; jaxlib splits no batch this small
+
+
+def call_with_single_matrices(function: Callable[[], Any]) -> Any:
+    """Trace and call `function`, factorising large batches one matrix at a time."""
+    if jax.default_backend() != "cpu":
+        return function()
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewrite(closed))())
+
+
+def _rewrite(value: Any) -> Any:
+    """`value` with every computation inside it rewritten; the same object if nothing changes."""
+    if type(value) is tuple:
+        parts = tuple(map(_rewrite, value))
+        return value if _same(parts, value) else parts
+    if isinstance(value, Jaxpr):
+        equations = list(map(_rewrite_equation, value.eqns))
+        return value if _same(equations, value.eqns) else value.replace(eqns=equations)
+    if isinstance(value, ClosedJaxpr):
+        jaxpr = _rewrite(value.jaxpr)
+        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+    return value
+
+
+def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name not in FACTORISATIONS:
+        params = {name: _rewrite(value) for name, value in equation.params.items()}
+        return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
+    inputs: list[Any] = [atom.aval for atom in equation.invars]
+    batch = inputs[0].shape[:-2]
+    if math.prod(batch) == 1 or max(value.size for value in inputs) * max(inputs[0].shape[-2:]) <= SMALL:
+        return equation
+
+    def single(matrices: list[Any]) -> Any:
+        return equation.primitive.bind(*matrices, **equation.params)
+
+    def looped(*arrays: Any) -> Any:
+        results = lax.map(single, [array.reshape(-1, *array.shape[len(batch) :]) for array in arrays])
+        return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
+
+    (call,) = jax.make_jaxpr(jax.jit(looped))(*inputs).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _same(new: Any, old: Any) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))

@@ -11,7 +11,7 @@ from latentkit.engine.contract import Collapse, Discrete, Model
 from latentkit.engine.loop import Status
 from latentkit.engine.problem import Problem, Run, capacity_for
 from latentkit.engine.runtime import serial_blas
-from latentkit.engine.search import Effort, Found, Search
+from latentkit.engine.search import Found, Search
 from latentkit.given import given_start, names_estimates
 from latentkit.options import Keywords, Options
 from latentkit.progress import Progress
@@ -72,30 +72,30 @@ class Fitter:
         self.problem = Problem(model, options.algorithm, data, capacity, shared=bool(largest and capacity))
 
     @serial_blas
-    def fit(self, effort: Effort | None = None, tell: Callable[[str], None] = lambda _: None) -> Fit:
-        return self._result(self._find(effort, tell))
+    def fit(self, quick: bool = False, tell: Callable[[str], None] = lambda _: None) -> Fit:
+        return self._result(self._find(quick, tell))
 
     @serial_blas
-    def _find(self, effort: Effort | None, tell: Callable[[str], None]) -> Found:
+    def _find(self, quick: bool, tell: Callable[[str], None]) -> Found:
         options = self.options
 
         def show(run: Run) -> None:
             tell(f"pass {run.passes}, objective {run.objective:,.3f}")
 
-        def finish(run: Run, until: int) -> Run:
-            return run.advance(min(until, options.max_passes), self.tol, show)
+        def finish(run: Run, until: int | None) -> Run:
+            return run.advance(min(until or options.max_passes, options.max_passes), self.tol, show)
 
         if not options.searches:
-            return Found(finish(self._given(), options.max_passes))
+            return Found(finish(self._given(), None))
         search = Search(self.problem, options.seed, options.max_passes, tell)
-        return search.run(options.n_starts, options.init, effort, finish)
+        return search.run(options.n_starts, options.init, quick, finish)
 
     def _given(self) -> Run:
         return Run(self.problem, given_start(self.problem, self.options.init))
 
     def steps(self) -> Iterator[Fit]:
         """Which run wins a search is known only at its end, so that run is played again."""
-        found = self._find(None, lambda _: None) if self.options.searches else Found(self._given())
+        found = self._find(False, lambda _: None) if self.options.searches else Found(self._given())
         run = Run(self.problem, found.run.start).advance(0, self.tol)
         while run.status == Status.MAX_PASSES and run.passes < self.options.max_passes:
             yield self._result(Found(run, found.report))

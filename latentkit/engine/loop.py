@@ -150,7 +150,9 @@ def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, tol: Any) -> t
     new = new._replace(
         curvature=curvature, slowness=slowness, anchor=jnp.where(rose, new.objective, old.anchor), idle=idle
     )
-    return new, stepped & ((last_gain * (4 * slowness + 1) < tol) | (new.move == 0) | (idle >= PATIENCE))
+    # A next step that is negligible even if it were the first of a very slow series needs no pass to confirm it.
+    remaining = last_gain * jnp.minimum(4 * slowness + 1, 1e6 * ratio)
+    return new, stepped & ((remaining < tol) | (new.move == 0) | (idle >= PATIENCE))
 
 
 def burst(setup: Setup, state: State, window: Window, limits: Limits) -> tuple[State, Float[Array, " burst"]]:

@@ -44,7 +44,9 @@ class Effort(NamedTuple):
         return cls(width, min(2 + 2 * width, 20), 1 + min(width // 8, 2))
 
 
-FIRST_PASSES = 14
+Finish = Callable[[Run, int | None], Run]  # takes a run on all rows to its end, or to a number of passes
+FIRST_PASSES = 14  # on all rows, before looking for missed groups
+SLOW_PASSES = 26  # on all rows, before searching again
 RUN_SECONDS = 6e-4  # what a run costs besides its passes
 QUICK = Effort(3, 10, 1)
 
@@ -61,58 +63,74 @@ class Search:
     def __init__(self, problem: Problem, seed: int, max_passes: int, tell: Callable[[str], None]) -> None:
         self.problem, self.max_passes, self.tell = problem, max_passes, tell
         self.rng = np.random.default_rng(seed)
-        self.sample, self.drawn = problem, None
-        rows_each = 12 * math.sqrt(problem.layout.size / problem.capacity)
-        size = max(2048, int(problem.n_components * rows_each), problem.data.n // 128)
-        if problem.data.n >= 2 * size:
-            self.drawn = problem.data.draw(self.rng, size)
-            self.sample = problem.on(Dataset.of(problem.data.x[self.drawn[0]], self.drawn[1]))
-        # The least gain that counts as another optimum. On a sample, small gains are noise.
-        self.gap = 0.01 * problem.data.total_weight / problem.data.n_effective if self.drawn is None else 2.0
-        self.points = Points(self.sample.data)
         self.runs: list[Run] = []
         self.n_moves = self.n_improved = self.n_discarded = 0
+        self._draw(problem.data.n // 128)
 
-    def run(self, n_starts: int | None, kind: str | None, effort: Effort | None, finish: Callable[[Run, int], Run]) -> Found:
-        """Search with starts of one `kind` or of all kinds. `finish` takes a run on all rows to its end, or to a limit."""
+    def _draw(self, size: int) -> None:
+        """Choose the rows to search: a sample of at least `size`, with enough for each component, or all of them."""
+        problem, data = self.problem, self.problem.data
+        root = math.sqrt(problem.layout.size / problem.capacity)  # of the parameters in a component
+        size = max(size, 2048, int(12 * root * problem.n_components))
+        self.drawn = data.draw(self.rng, size) if data.n >= 2 * size else None
+        self.sample = problem.on(Dataset.of(data.x[self.drawn[0]], self.drawn[1])) if self.drawn else problem
+        self.points = Points(self.sample.data)
+        # The least gain that counts as another optimum. On a sample, small gains are noise.
+        self.gap = 1 + root / 2 if self.drawn else 0.01 * data.total_weight / data.n_effective
+
+    def run(self, n_starts: int | None, kind: str | None, quick: bool, finish: Finish) -> Found:
+        """Search with starts of one `kind` or of all kinds."""
         # Small data has many narrow optima and gets wide races, as far as its passes are cheap.
-        limited, effort = effort, effort or Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
+        effort = QUICK if quick else Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
         discrete = isinstance(self.problem.model, Discrete)
         n_starts = 1 if discrete and self.problem.n_components == 1 else n_starts or effort.width
         kinds = VARIED if kind is None else (kind,)
         starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts)]
         if n_starts == 1:
             start = starts[0] if self.drawn is None else Start(Run(self.sample, starts[0]).advance(0, 0).x)
-            return Found(finish(Run(self.problem, start), self.max_passes), SearchReport(1, 1, n_rows=self.sample.data.n))
+            return Found(finish(Run(self.problem, start), None), SearchReport(1, 1, n_rows=self.sample.data.n))
 
         leaders = self._race(self.sample, starts, effort, None)
-        from_starts = list(self.runs)
-        if leaders and not limited:
-            # A leader that converges slowly makes the finish dear, and marks data with many optima. Spend in proportion.
-            runs = leaders[0].passes * self.problem.seconds / (RUN_SECONDS + 20 * self.sample.seconds)
-            effort = Effort.of(max(effort.width, min(runs / 6, 16)))
+        from_starts, gap = list(self.runs), max(self.gap, 0.05)
         leaders = self._improve(leaders, effort) if discrete else leaders
-        leaders = leaders[:3] or [max(self.runs, key=lambda run: run.objective)]
         tried = []
-        for leader in leaders:
-            tried.append((leader, *self._finish(leader, finish)))
+        for leader in leaders[:3] or [max(self.runs, key=lambda run: run.objective)]:
+            tried.append((leader, *self._finish(leader, quick, finish)))
             if tried[-1][1].sound():
                 break
         leader, best, score = tried[-1] if tried[-1][1].sound() else tried[0]
-        agreed = sum(abs(run.objective - leader.objective) <= max(self.gap, 0.05) for run in from_starts)
+        agreed = sum(abs(run.objective - leader.objective) <= gap for run in from_starts)
         agreed *= best is leader or np.array_equal(best.start.x, leader.x)
         counts = self.n_moves, self.n_improved, self.n_discarded, sum(run.passes + 1 for run in self.runs)
         return Found(best, SearchReport(n_starts, agreed, *counts, self.sample.data.n), score)
 
-    def _finish(self, leader: Run, finish: Callable[[Run, int], Run]) -> tuple[Run, Score | None]:
-        if self.drawn is None:
-            return finish(leader, self.max_passes), None
+    def _finish(self, leader: Run, quick: bool, finish: Finish) -> tuple[Run, Score | None]:
+        if leader.problem is self.problem:
+            return finish(leader, None), None
+        run = Run(self.problem, Start(leader.x))
+        if not isinstance(self.problem.model, Discrete):
+            return finish(run, None), None
         # Look for missed groups before a slow finish: the component that should hold one is what makes it slow.
-        run, score = finish(Run(self.problem, Start(leader.x)), FIRST_PASSES), None
-        if isinstance(self.problem.model, Discrete):
-            run, score = self._rescue(run, finish)
-        scored = run.passes
-        return run, score if finish(run, self.max_passes).passes == scored else None
+        run, score = self._rescue(finish(run, FIRST_PASSES), finish)
+        scored = run, run.passes
+        if not quick and finish(run, SLOW_PASSES).status == "max_passes" and self.max_passes > SLOW_PASSES:
+            run = self._deepen(run, finish)
+        return run, score if (run, finish(run, None).passes) == scored else None
+
+    def _deepen(self, run: Run, finish: Finish) -> Run:
+        """Search again, about as long as the finish has taken so far. Slow convergence marks data with many optima."""
+        self._draw(self.problem.data.n // 48)
+        runs = SLOW_PASSES * self.problem.seconds / (RUN_SECONDS + 12 * self.sample.seconds)
+        effort = Effort(min(max(int(runs / 4), 3), 16), 12, 2)
+        here = Run(self.sample, Start(run.x)).advance(40, self.gap / 2)
+        best = self._improve([here], effort, rounds=6)[0]
+        return run if best is here else self._better(run, best.x, finish)
+
+    def _better(self, run: Run, x: np.ndarray, finish: Finish) -> Run:
+        """`run`, or a run from `x` if that overtakes it once a few passes have removed the sample's noise."""
+        trial = finish(Run(self.problem, Start(x)), 5)
+        ahead = trial.objective > run.objective or not run.sound()
+        return trial if ahead and finish(trial, FIRST_PASSES).sound() else run
 
     def _start(self, kind: str) -> Start:
         if not isinstance(self.problem.model, Discrete):
@@ -145,8 +163,8 @@ class Search:
             if any(abs(run.objective - other) < self.gap for other in seen):
                 continue
             seen.append(run.objective)
-            # A move that is still behind gets its chance only in a wide race.
-            if best is not None and run.objective < best.objective and (run.status == "converged" or effort.width < 8):
+            # A move that is still behind gets its chance only in a long race.
+            if best is not None and run.objective < best.objective and (run.status == "converged" or effort.passes < 20):
                 continue
             if run.sound(n) and run.advance(min(300 if self.drawn is None else 40, self.max_passes), tol).sound(n):
                 seen.append(run.objective)
@@ -155,11 +173,11 @@ class Search:
                 self.n_discarded += 1
         return sorted(sound, key=lambda run: -run.objective)
 
-    def _improve(self, leaders: list[Run], effort: Effort) -> list[Run]:
+    def _improve(self, leaders: list[Run], effort: Effort, rounds: int | None = None) -> list[Run]:
         """Rounds of moves from the best run, until `effort.patience` of them in a row find nothing better."""
         k = self.problem.n_components
         at_once, failures, moves = max(1, k // 8), 0, None
-        for _ in range(8 + k):
+        for _ in range(rounds or 8 + k):
             best = leaders[0] if leaders else None
             base = best or max(self.runs, key=lambda run: run.objective)
             if failures == effort.patience or not np.isfinite(base.objective):
@@ -175,10 +193,11 @@ class Search:
                 failures += 1
         return leaders
 
-    def _rescue(self, run: Run, finish: Callable[[Run, int], Run]) -> tuple[Run, Score]:
+    def _rescue(self, run: Run, finish: Finish) -> tuple[Run, Score]:
         """While some rows are far worse fitted than a light tail allows, try moving a component to them."""
         problem, data = self.problem, self.problem.data
-        assert self.drawn is not None
+        if self.drawn is None:
+            return run, problem.score(run.x)
         sampled = np.sort(self.sample.describe(run.x).log_prob)
         low, high = sampled[len(sampled) // 100], sampled[len(sampled) // 10]
         # In a light tail, each tenfold fall in probability costs about another (high - low) of log density.
@@ -197,12 +216,8 @@ class Search:
             seeds = [(0, 0), (0, min(len(worst), 32) - 1), (1, int(self.rng.integers(len(worst))))]
             starts = [self._moved(run.x, moves.adopt(rank, row)) for rank, row in seeds]
             found = self._race(enriched, starts, QUICK, None, data.n_effective)
-            if not found:
+            if not found or (better := self._better(run, found[0].x, finish)) is run:
                 break
-            # What the sample taught the other components is noise, so allow for that before judging on all rows.
-            trial = finish(Run(problem, Start(found[0].x)), 3)
-            if (run.sound() and trial.objective <= run.objective) or not finish(trial, FIRST_PASSES).sound():
-                break
-            run, score = trial, problem.score(trial.x, low)
+            run, score = better, problem.score(better.x, low)
             self.n_improved += 1
         return run, score

@@ -13,7 +13,6 @@ from latentkit.data.dataset import Dataset
 from latentkit.engine.contract import Discrete, Model
 from latentkit.engine.loop import Status
 from latentkit.engine.runtime import parallel_map
-from latentkit.engine.search import QUICK, Effort
 from latentkit.fitting import Fitter, check_model, warn_unless_converged
 from latentkit.options import Keywords, Options
 from latentkit.progress import Progress
@@ -124,10 +123,10 @@ class _Sweep:
     def run(self) -> Selection:
         everyone = range(len(self.models))
         staged = self.options.searches and self.options.n_starts is None and len(self.models) > LEADERS
-        self._fit_all(list(everyone), QUICK if staged else None, "fitting candidates")
+        self._fit_all(list(everyone), staged, "fitting candidates")
         searched: set[int] = set()
         while staged and (leaders := [i for i in self._leaders() if i not in searched]):
-            self._fit_all(leaders, None, "searching the leaders")
+            self._fit_all(leaders, False, "searching the leaders")
             searched.update(leaders)
         if not any(self.fits):
             raise ValueError(f"No candidate could be fitted. {report.model_name(self.models[0])}: {self.errors[0]}")
@@ -138,21 +137,21 @@ class _Sweep:
         near = [i for (tier, score), i in ranked[:MOST_LEADERS] if tier == 0 and score < ranked[0][0][1] + NEAR]
         return near if len(near) > LEADERS else [i for _, i in ranked[:LEADERS]]
 
-    def _fit_all(self, positions: list[int], effort: Effort | None, stage: str) -> None:
+    def _fit_all(self, positions: list[int], quick: bool, stage: str) -> None:
         done = itertools.count(1)
 
         def one(i: int) -> None:
-            self._fit(i, effort)
+            self._fit(i, quick)
             self.progress(stage, next(done), len(positions))
 
         self.progress(stage, 0, len(positions))
         parallel_map(one, positions)
 
-    def _fit(self, i: int, effort: Effort | None) -> None:
+    def _fit(self, i: int, quick: bool) -> None:
         """Fit a candidate, and keep the better of that and its earlier fit."""
         model, earlier = self.models[i], self.fits[i]
         try:
-            fit = Fitter(model, self.data, self.options, self.largest).fit(effort)
+            fit = Fitter(model, self.data, self.options, self.largest).fit(quick)
             if getattr(fit, self.criterion) is None:
                 needs = "an n_params method" if fit.n_params is None else "components"
                 raise ValueError(f"{self.criterion.upper()} needs a model with {needs}.")

@@ -212,17 +212,18 @@ class Tied:
         self.whitener = params.whiteners[0]
 
     def log_prob(self, x: Float[Array, "n d"]) -> Float[Array, "k n"]:
-        origin = self.centred.origin[0]
-        white = matmul(self.whitener.astype(self.dtype), x.T - origin[:, None])
-        means = matmul(self.centred.params.means - origin[None], self.whitener.T).astype(self.dtype)
-        return self.centred.constant.astype(self.dtype)[:, None] - ((white[None] - means[:, :, None]) ** 2).sum(1) / 2
+        origin = self.centred.origin[:1]
+        means = matmul(self.centred.params.means - origin, self.whitener.T)
+        standard = ExpandedDiagonal(GaussianParams(means, jnp.ones_like(means)), self.dtype)
+        log_det = jnp.log(jnp.abs(jnp.diagonal(self.whitener))).sum().astype(self.dtype)
+        return standard.log_prob(matmul(x - origin, self.whitener.T.astype(self.dtype))) + log_det
 
     def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> tuple[Array, Array, Array]:
-        weights = resp.sum(axis=0)
-        shares = resp / jnp.where(weights > 0, weights, 1)[None]
-        origins = self.centred.origin
-        residuals = (x - origins[:1]) - matmul(shares.T, origins - origins[:1])
-        return matmul(resp, shares.T), matmul(resp, residuals), matmul(residuals.T * weights[None], residuals)
+        weights = resp.sum(axis=0, keepdims=True)
+        shares = resp / jnp.where(weights > 0, weights, 1)
+        origins = self.centred.origin.T
+        residuals = (x.T - origins[:, :1]) - matmul(origins - origins[:, :1], shares)
+        return matmul(resp, shares.T), matmul(resp, residuals.T), matmul(residuals * weights, residuals.T)
 
     def moments(self, stats: Any) -> Moments:
         overlap, first, pooled = stats

@@ -72,12 +72,16 @@ def fits(seed: int) -> None:
     columns = "latentkit", "First call", "Passes", "scikit-learn", "Faster by", "Log-likelihood gained"
     header("Default fit against default fit", "Data", *columns)
     rng, ratios = np.random.default_rng(seed), []
-    cases = [(str(s), s, partial(clusters, s, seed)) for s in [*FITS, *(_drawn(rng, 100_000, 500_000) for _ in range(3))]]
+    cases = [
+        (str(s), s, partial(clusters, s, seed)) for s in [*FITS, *(_drawn(rng, 100_000, 500_000) for _ in range(3))]
+    ]
     for name, shape, make in [*cases, ("A photograph's 273,280 pixels, K=8, full", Shape(0, 3, 8), photograph)]:
         x = make()
         work = partial(lk.fit, lk.GaussianMixture(shape.k, shape.covariance), x, seed=seed)
         first, (ours, fit) = timed(work, 1)[0], timed(work)
-        theirs, peer = timed(partial(GaussianMixture(shape.k, covariance_type=shape.covariance, random_state=seed).fit, x))
+        theirs, peer = timed(
+            partial(GaussianMixture(shape.k, covariance_type=shape.covariance, random_state=seed).fit, x)
+        )
         ratios.append(theirs / ours)
         gained = f"{fit.log_likelihood - peer.score(x) * len(x):+,.3f}" + ("" if fit.converged else f" ({fit.status})")
         row(name, duration(ours), duration(first), fit.n_passes, duration(theirs), times(theirs / ours), gained)
@@ -127,7 +131,9 @@ def predictions(seed: int) -> None:
 
 
 def memory(seed: int) -> None:
-    header("Peak memory of a default fit, beyond the process with its data", "Data", "Size", "latentkit", "scikit-learn")
+    header(
+        "Peak memory of a default fit, beyond the process with its data", "Data", "Size", "latentkit", "scikit-learn"
+    )
     fits = {
         "import latentkit as lk; lk.fit": "lk.fit(lk.GaussianMixture(4), x)",
         "from sklearn.mixture import GaussianMixture": "GaussianMixture(4).fit(x)",

@@ -91,5 +91,7 @@ def mclust_sweep(x: np.ndarray, repeats: int) -> tuple[float, float] | None:
             "t <- min(t, system.time(b <- mclustBIC(x, verbose=FALSE))[3]); "
             "cat(t, format(-max(b, na.rm=TRUE), digits=12))"
         )
-        words = subprocess.run(["Rscript", "-e", script, path], capture_output=True, text=True, check=True).stdout.split()
+        words = subprocess.run(
+            ["Rscript", "-e", script, path], capture_output=True, text=True, check=True
+        ).stdout.split()
     return (float(words[0]), float(words[1])) if words else None

@@ -1,5 +1,6 @@
 """Arrays and dataframes, seen as named columns of numbers without copying them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -139,9 +140,11 @@ class TableSource(Source):
             try:
                 values[row] = np.nan if cell is None else float(cell)
             except (TypeError, ValueError):
+                comma = isinstance(cell, str) and re.fullmatch(r"\s*-?\d+,\d+\s*", cell)
+                remedy = "If that is a decimal comma, read the file with decimal ','." if comma else ""
                 raise ValueError(
                     f"Column {name!r} holds {cell!r} in {self.place(row)}, which is not a number. "
-                    "Correct that cell, or name the columns to model."
+                    + (remedy or "Correct that cell, or name the columns to model.")
                 ) from None
         return values
 

@@ -55,7 +55,9 @@ def _without_repeats(closed: ClosedJaxpr) -> Jaxpr:
     equations = []
     for equation in closed.jaxpr.eqns:
         equation = equation.replace(invars=renamed(equation.invars))
-        inputs = tuple((_contents(atom.val), atom.aval) if isinstance(atom, Literal) else atom for atom in equation.invars)
+        inputs = tuple(
+            (_contents(atom.val), atom.aval) if isinstance(atom, Literal) else atom for atom in equation.invars
+        )
         outputs = tuple(map(type, equation.outvars))  # an output that nothing reads has a type of its own
         earlier = first.setdefault((equation.primitive, inputs, outputs, *equation.params.items()), equation)
         if earlier is equation or equation.effects:

@@ -81,7 +81,9 @@ class Search:
     def run(self, n_starts: int | None, kind: str | None, quick: bool, finish: Finish) -> Found:
         """Search with starts of one `kind` or of all kinds."""
         # Small data has many narrow optima and gets wide races, as far as its passes are cheap.
-        effort = QUICK if quick else Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
+        effort = (
+            QUICK if quick else Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
+        )
         discrete = isinstance(self.problem.model, Discrete)
         n_starts = 1 if discrete and self.problem.n_components == 1 else n_starts or effort.width
         kinds = VARIED if kind is None else (kind,)
@@ -164,7 +166,11 @@ class Search:
                 continue
             seen.append(run.objective)
             # A move that is still behind gets its chance only in a long race.
-            if best is not None and run.objective < best.objective and (run.status == "converged" or effort.passes < 20):
+            if (
+                best is not None
+                and run.objective < best.objective
+                and (run.status == "converged" or effort.passes < 20)
+            ):
                 continue
             if run.sound(n) and run.advance(min(300 if self.drawn is None else 40, self.max_passes), tol).sound(n):
                 seen.append(run.objective)

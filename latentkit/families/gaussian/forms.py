@@ -179,7 +179,9 @@ class ExpandedFull(Expanded):
 
     def _natural(self) -> tuple[Array, Array]:
         precision = matmul(self.whiteners.mT, self.whiteners)
-        return (precision * self.offsets[:, None]).sum(axis=2), self._upper(precision * (np.eye(self.d)[None] / 2 - 1)).T
+        return (precision * self.offsets[:, None]).sum(axis=2), self._upper(
+            precision * (np.eye(self.d)[None] / 2 - 1)
+        ).T
 
     def _upper(self, matrices: Float[Array, "k d d"]) -> Float[Array, "q k"]:
         i, j = np.triu_indices(self.d)

@@ -1,0 +1,232 @@
+"""The `latentkit` command. Nothing heavy is imported until a command runs."""
+
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+
+import latentkit as lk
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from latentkit.data.tables import TableSource
+
+app = App(name="latentkit", help="Fit latent-variable models to tables.", version=lk.__version__)
+
+Names = Annotated[list[str] | None, Parameter(consume_multiple=True, negative="")]
+Switch = Annotated[bool, Parameter(negative="")]
+
+
+@Parameter(name="*", group="Reading the file")
+@dataclass(frozen=True)
+class Reading:
+    delimiter: str | None = None
+    "The character between fields. Detected by default."
+    decimal: Literal[".", ","] = "."
+    "The decimal mark."
+    encoding: Literal["utf-8", "utf-16", "latin-1"] = "utf-8"
+    "The file's encoding."
+    skip: int | None = None
+    "Lines above the header. Detected by default."
+    header: bool | None = None
+    "Whether the first line names the columns. Detected by default."
+
+
+@app.command
+def fit(
+    file: Path,
+    /,
+    *,
+    columns: Names = None,
+    components: str = "1:9",
+    covariance: Names = None,
+    criterion: Literal["bic", "icl", "aic"] = "bic",
+    weights: str | None = None,
+    n_starts: int | None = None,
+    max_passes: int | None = None,
+    tol: float | None = None,
+    seed: int = 0,
+    dtype: Literal["float64", "float32"] = "float64",
+    out: Path | None = None,
+    overwrite: Switch = False,
+    as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
+    reading: Reading | None = None,
+) -> None:
+    """Fit Gaussian mixtures to a CSV or TSV file, rank them and describe the best.
+
+    Args:
+        file: The table.
+        columns: The columns to model. By default all columns of numbers, except ids and row counters.
+        components: The numbers of components to try: 3, a range 1:9, or a list 2,4,8.
+        covariance: The structures to try: full, tied, diag, spherical or three-letter codes. By default all 14.
+        criterion: What to rank by.
+        weights: A column of row weights.
+        n_starts: Starts for each candidate. By default it suits the data's size.
+        max_passes: The most passes in a run.
+        tol: Stop when the log-likelihood is estimated to be this near its limit.
+        seed: The same seed on the same machine gives the same result.
+        dtype: The precision of the passes over the data.
+        out: A folder for model.npz, ranking.csv and predictions.csv.
+        overwrite: Replace those files if they exist.
+        as_json: Print the chosen model as one JSON object.
+        reading: How the file is written.
+    """
+    from latentkit.saving import atomic
+
+    _use_compilation_cache()
+    structures = _split(covariance) or lk.COVARIANCES
+    models = [lk.GaussianMixture(k, structure) for k in _counts(components) for structure in structures]
+    paths = [] if out is None else [out / name for name in ("model.npz", "ranking.csv", "predictions.csv")]
+    _protect(paths, [file], overwrite)
+    source, left_out = _source(file, reading, columns, weights)
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+    options: dict[str, Any] = {"n_starts": n_starts, "max_passes": max_passes, "tol": tol, "seed": seed, "dtype": dtype}
+    choice = lk.select(models, source, criterion=criterion, weights=weights, **options)
+    if paths:
+        choice.best.save(paths[0])
+        for path, table in zip(paths[1:], (choice.table, _predictions(choice.best, source)), strict=True):
+            with atomic(path) as stream:
+                table.to_csv(stream, index=False)
+    if as_json:
+        print(json.dumps(_record(choice, left_out), allow_nan=False))
+        return
+    print(f"Columns used: {', '.join(source.columns or ())}")
+    if left_out:
+        print("Columns left out: " + ", ".join(f"{name} ({why})" for name, why in left_out.items()))
+    print(f"\n{choice}\n\n{choice.best}" + (f"\n\nSaved {', '.join(map(str, paths))}" if paths else ""))
+
+
+@app.command
+def predict(
+    model: Path,
+    file: Path,
+    /,
+    *,
+    columns: Names = None,
+    out: Path | None = None,
+    overwrite: Switch = False,
+    reading: Reading | None = None,
+) -> None:
+    """Print each row's component, log density and posterior probabilities as CSV.
+
+    Args:
+        model: A saved model.
+        file: The table.
+        columns: The columns to use. By default those that the model was fitted to, matched by name.
+        out: A file to write instead of printing.
+        overwrite: Replace that file if it exists.
+        reading: How the file is written.
+    """
+    from latentkit.saving import atomic
+
+    _use_compilation_cache()
+    _protect([] if out is None else [out], [model, file], overwrite)
+    fitted = lk.load(model)
+    source, _ = _source(file, reading, columns or list(fitted.columns or ()), None)
+    table = _predictions(fitted, source)
+    if out is None:
+        table.to_csv(sys.stdout, index=False)
+    else:
+        with atomic(out) as stream:
+            table.to_csv(stream, index=False)
+
+
+def _counts(text: str) -> list[int]:
+    from latentkit.checks import whole_number
+    from latentkit.engine.contract import MAX_COMPONENTS
+
+    counts: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)(?::(\d+))?\s*", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"--components takes a number, a range such as 1:9 or a list such as 2,4,8; got {text!r}.")
+        first, last = (
+            whole_number("--components", int(end), 1, MAX_COMPONENTS) for end in (match[1], match[2] or match[1])
+        )
+        counts.update(range(first, last + 1))
+    return sorted(counts)
+
+
+def _split(names: Sequence[str] | None, whole: Sequence[str] = ()) -> list[str]:
+    """Names given apart or joined by commas. One that is in `whole` keeps its commas."""
+    return [part.strip() for name in names or () for part in ([name] if name in whole else name.split(",")) if part]
+
+
+def _source(
+    file: Path, reading: Reading | None, columns: Sequence[str] | None, weights: str | None
+) -> "tuple[TableSource, dict[str, str]]":
+    """The file's columns to model, and why each other one is left out."""
+    from latentkit.data.files import default_columns
+    from latentkit.data.tables import TableSource
+
+    table = lk.read_table(file, **asdict(reading or Reading()))
+    if columns:
+        used, left_out = _split(columns, list(table.columns)), {}
+    else:
+        used, left_out = default_columns(table.drop(columns=[weights], errors="ignore"))
+    if not used:
+        raise ValueError(
+            f"{file} has no column of numbers; it has {', '.join(map(repr, left_out))}. "
+            "Check that every line has the same number of fields, or set --delimiter."
+        )
+    reasons = {name: left_out.get(name, "weights" if name == weights else "not named") for name in table.columns}
+    return TableSource(table, used, (), first_row=1), {name: why for name, why in reasons.items() if name not in used}
+
+
+def _predictions(fitted: "lk.Fit", source: "TableSource") -> "pd.DataFrame":
+    """A line for each row of the file. A row with no values has only its number."""
+    import pandas as pd
+
+    labels = fitted.predict(source)
+    table = pd.DataFrame(fitted.posterior(source)).add_prefix("posterior_")
+    table.insert(0, "log_prob", fitted.log_prob(source))
+    table.insert(0, "label", pd.array(labels, dtype="Int64"))
+    table = table[labels >= 0].reindex(table.index)
+    table.insert(0, "row", table.index + 1)
+    return table
+
+
+def _record(choice: "lk.Selection", left_out: dict[str, str]) -> dict[str, Any]:
+    from latentkit.saving import facts
+
+    best, ranking = choice.best, choice.records()
+    estimates = {name: values.tolist() for name, values in best.estimates.items()}
+    chosen = {name: value for name, value in ranking[0].items() if name != "reason"}
+    extra = {"converged": best.converged, "estimates": estimates, "history": best.history.tolist()}
+    return {**chosen, **facts(best), **extra, "criterion": choice.criterion, "left_out": left_out, "ranking": ranking}
+
+
+def _protect(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    for path in filter(Path.exists, outputs):
+        if any(given.exists() and path.samefile(given) for given in inputs):
+            raise ValueError(f"{path} is an input, so it cannot be the output. Choose another --out.")
+        if not overwrite:
+            raise ValueError(f"{path} exists. Choose another --out, or pass --overwrite.")
+
+
+def _use_compilation_cache() -> None:
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "latentkit")
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -37,7 +37,7 @@ class Reading:
     skip: int | None = None
     "Lines above the header. Detected by default."
     header: bool | None = None
-    "Whether the first line names the columns. Detected by default."
+    "Whether the first line names the columns. Needed only when it is all numbers."
 
 
 @app.command
@@ -190,7 +190,7 @@ def _predictions(fitted: "lk.Fit", source: "TableSource") -> "pd.DataFrame":
     table = pd.DataFrame(fitted.posterior(source)).add_prefix("posterior_")
     table.insert(0, "log_prob", fitted.log_prob(source))
     table.insert(0, "label", pd.array(labels, dtype="Int64"))
-    table = table[labels >= 0].reindex(table.index)
+    table = table.loc[labels >= 0].reindex(table.index)
     table.insert(0, "row", table.index + 1)
     return table
 

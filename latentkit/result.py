@@ -117,9 +117,8 @@ class Fit:
     def source(self, data: Any, columns: Any = None) -> Source:
         """The fit's columns of `data`: by name from a table, else by position."""
         source = as_source(data, self.columns if columns is None and is_table(data) else columns)
-        if self.columns and source.columns and source.columns != self.columns:
-            if sorted(source.columns) == sorted(self.columns):
-                source = as_source(data, self.columns)
+        if source.columns != self.columns and sorted(source.columns or ()) == sorted(self.columns or ()):
+            source = as_source(data, self.columns)
         if source.shape[1] != self.n_columns:
             names = f" ({listed(self.columns)})" if self.columns else ""
             raise ValueError(
@@ -172,7 +171,7 @@ def from_estimates(model: Model, estimates: Mapping[str, Any], *, columns: Seque
 
 def params_for(model: Model, estimates: Mapping[str, Any], n_columns: int, dtype: str) -> Params:
     """The model's own parameters for these estimates."""
-    batch = Batch(np.arange(256, dtype=dtype)[:, None].repeat(n_columns, axis=1), np.ones(256, dtype))
+    batch = Batch.of(np.arange(256, dtype=dtype)[:, None].repeat(n_columns, axis=1))
     if isinstance(model, Discrete):
         return model.from_estimates(estimates, model.blank(batch, model.n_components))
     with jax.enable_x64(True):

@@ -1,6 +1,7 @@
 """What a model may ask about the data before fitting."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +73,7 @@ class Summary:
         ):
             return np.empty(0, int)
         # A column of ones lets the equation have a constant, free of the rounding in `centre`.
-        triangle = np.empty((0, self.n_columns + 1))
+        triangle: Any = np.empty((0, self.n_columns + 1))
         for start in range(0, self.n_rows, 2**14):
             rows = (self.x[start : start + 2**14] - centre) / resolution
             triangle = np.linalg.qr(np.vstack([triangle, np.c_[np.ones(len(rows)), rows]]), mode="r")

@@ -163,7 +163,7 @@ def _numbers(values: Any, name: str) -> np.ndarray:
     if hasattr(values, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Convert it with .toarray().")
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(np.float64).filled(np.nan)
+        values = np.ma.filled(values.astype(np.float64), np.nan)
     try:
         array = np.asarray(values)
         if array.dtype.kind in "cmM":

@@ -1,7 +1,8 @@
 """The rows that a model's methods see."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 
@@ -18,3 +19,8 @@ class Batch(NamedTuple):
     covariates: Float[Array, "n c"] | None = None
     extras: dict[str, Array] | None = None
     groups: Int[Array, " n"] | None = None
+
+    @classmethod
+    def of(cls, x: Any, weights: Any = None, labels: Any = None) -> "Batch":
+        """A batch of NumPy or JAX arrays. The weights are 1 unless given."""
+        return cls._make((x, np.ones(len(x), x.dtype) if weights is None else weights, labels, None, None, None))

@@ -5,6 +5,7 @@ count compiles nothing.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,10 +64,10 @@ def windows(
         count = min(-(-count // N_THREADS) * N_THREADS, n_blocks)
     edges = [i * n_blocks // count * block.rows for i in range(count)] + [data.n]
     result = []
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in itertools.pairwise(edges):
         rows = slice(start, start + int(size))
         weights = _ones(int(size), data.x.dtype) if data.weights_buffer is None else data.weights_buffer[rows]
-        batch = Batch(data.x_buffer[rows], weights, None if labels is None else labels[rows])
+        batch = Batch.of(data.x_buffer[rows], weights, None if labels is None else labels[rows])
         result.append(Window(batch, np.int32(stop - start), block))
     if jax.default_backend() == "cpu":  # where a call reads NumPy's memory in place
         return result

@@ -45,7 +45,7 @@ class Moves:
             axes = totals(self.residuals, self.weights * along, label, self.k)
             axes /= np.linalg.norm(axes, axis=1, keepdims=True) + 1e-300
             along = np.einsum("nd,nd->n", self.residuals, axes[label])
-        side = along > 0
+        side, mass, means = along > 0, np.empty(0), np.empty(0)
         for _ in range(3):  # two-means along the axis
             mass = np.bincount(2 * label + side, self.weights, 2 * self.k).reshape(-1, 2) + 1e-300
             means = np.bincount(2 * label + side, self.weights * along, 2 * self.k).reshape(-1, 2) / mass

@@ -69,7 +69,7 @@ class Problem:
         traced = self.model.shared() if shared else self.model
         if isinstance(self.model, Discrete):
             sample = data.summary.sample
-            template = self.model.blank(Batch(sample, np.ones(len(sample))), self.capacity)
+            template = self.model.blank(Batch.of(sample), self.capacity)
             traced = replace(traced, n_components=np.int32(self.n_components))
         else:
             template = _init(Packed.of(traced), np.uint32(0), _fixed_size_batch(data))
@@ -158,7 +158,7 @@ def capacity_for(model: Model, data: Dataset, largest: int | None = None) -> int
     capacity = 10 if wanted <= 10 else -(-wanted // 8) * 8
     rows = data.summary.sample[:2]
     with np.errstate(all="ignore"):  # only the shapes matter
-        size = Layout.of(model.blank(Batch(rows, np.ones(len(rows))), model.n_components)).size
+        size = Layout.of(model.blank(Batch.of(rows), model.n_components)).size
     seconds = Cost(size * capacity // model.n_components, capacity).seconds(data.n)
     return capacity if seconds <= (SWEEP_SECONDS if largest else THREADED_SECONDS) else None
 
@@ -174,9 +174,9 @@ def _fixed_size_batch(data: Dataset) -> Batch:
     size = 256 if data.n <= 256 else 2048
     if data.n <= size:
         picks = np.arange(size) % data.n
-        return Batch(data.x[picks], data.weights[picks] * (np.arange(size) < data.n))
+        return Batch.of(data.x[picks], data.weights[picks] * (np.arange(size) < data.n))
     picks = np.sort(np.random.default_rng(0).choice(data.n, size, replace=False, shuffle=False))
-    return Batch(data.x[picks], data.weights[picks])
+    return Batch.of(data.x[picks], data.weights[picks])
 
 
 class Run:
@@ -229,7 +229,7 @@ class Run:
             stop_if_cancelled()
             before = self.passes
             if not self._evaluated:
-                point = self.start if before < 0 else (self._state.trial,)
+                point = self.start if before < 0 else Start(self._state.trial)
                 self._state = self._state._replace(evaluation=problem.evaluate(*point))
             limits = Limits(min(until, before + length), tol, problem.summary.epsilon, data.total_weight)
             self._state, history = _burst(problem.setup, self._state, window, np.array(limits, np.float64))

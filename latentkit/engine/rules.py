@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -43,7 +44,7 @@ class Edit(Rule):
     """Rows with a label go to that component. The others follow `rule`, as if the `removed` components were gone."""
 
     rule: Rule
-    removed: Bool[Array, " k"]
+    removed: Bool[np.ndarray, " k"]
 
     def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:
         assert batch.labels is not None

@@ -42,7 +42,7 @@ class Structure(eqx.Module):
 
     def shared(self) -> "Structure":
         flags = self.own_volume, self.own_shape, self.own_axes, self.spherical
-        return Structure(*map(np.array, flags), self.aligned)
+        return Structure(*map(np.array, flags), aligned=self.aligned)
 
     def n_params(self, k: int, d: int) -> int:
         shape = 0 if self.spherical else (d - 1) * (k if self.own_shape else 1)

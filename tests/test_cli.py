@@ -1,0 +1,110 @@
+"""The command line, and the files that it reads."""
+
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import MEASUREMENTS, PENGUINS
+
+import latentkit as lk
+from latentkit import cli
+
+CLEAN = "h,w\n1.5,60\n1.8,81\n1.7,72\n1.6,75\n"
+ONE = ["--components", "1", "--covariance", "diag"]
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli, "_use_compilation_cache", lambda: None)
+
+    def command(*arguments, file=None):
+        if file is not None:
+            (tmp_path / "data.csv").write_bytes(file.encode() if isinstance(file, str) else file)
+        cli.app(list(map(str, arguments)), result_action="return_value")
+        return capsys.readouterr().out
+
+    return command
+
+
+def test_fit_then_predict(run, tmp_path):
+    arguments = ["fit", PENGUINS, "--columns", *MEASUREMENTS, "--components", "1:3", "--covariance", "full,EEE"]
+    text = run(*arguments, "--out", "run")
+    assert all(part in text for part in ("6 candidates by BIC", "species (not named)", "Left out: 2 rows"))
+    assert len(pd.read_csv(tmp_path / "run" / "ranking.csv")) == 6
+
+    record, saved = json.loads(run(*arguments, "--json")), lk.load(tmp_path / "run" / "model.npz")
+    assert (record["n_components"], record["covariance"], record["n_obs"], record["bic"]) == (3, "EEE", 342, saved.bic)
+    np.testing.assert_array_equal(record["estimates"]["means"], saved.estimates["means"])
+
+    penguins = pd.read_csv(PENGUINS)
+    printed = run("predict", "run/model.npz", "data.csv", file=penguins[penguins.columns[::-1]].to_csv(index=False))
+    assert printed == (tmp_path / "run" / "predictions.csv").read_text()
+    np.testing.assert_array_equal(pd.read_csv(io.StringIO(printed))["label"].fillna(-1), saved.predict(penguins))
+
+    with pytest.raises(ValueError, match="--overwrite"):
+        run(*arguments, "--out", "run")
+    with pytest.raises(ValueError, match="is an input"):
+        run("predict", "run/model.npz", "data.csv", "--out", "data.csv", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("file", "options"),
+    [
+        (CLEAN.replace(",", ";"), []),
+        (CLEAN.replace(",", "\t"), []),
+        (CLEAN.replace(",", ", "), []),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), []),
+        ("Survey of heights\n\n" + CLEAN, []),
+        (CLEAN + "\n,\nNA,n/a\n", []),
+        (CLEAN.replace(",", ";").replace(".", ","), ["--decimal", ","]),
+        (CLEAN.encode("utf-16"), ["--encoding", "utf-16"]),
+        (",id,h,w,name\n0,007,1.5,60,A\n1,012,1.8,81,B\n2,003,1.7,72,C\n3,004,1.6,75,D\n", []),
+    ],
+)
+def test_files_as_people_save_them(run, file, options):
+    record = json.loads(run("fit", "data.csv", *ONE, "--json", *options, file=file))
+    assert (record["columns"], record["n_obs"]) == (["h", "w"], 4)
+    np.testing.assert_allclose(record["estimates"]["means"], [[1.65, 72]])
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "message"),
+    [
+        (CLEAN.replace("72", "?"), [], "Column 'w' holds '\\?' in row 3"),
+        (CLEAN.replace("72", ""), [], "row 3, column 'w' is missing"),
+        ("id;h;w\n001;1,5;60\n002;1,8;\n003;1,7;72\n", [], "'1,5' in row 1.*decimal comma"),
+        (CLEAN.replace("1.7,72", "1.7,72,5"), [], "fields"),
+        (CLEAN.replace("h", "h\u00f6he").encode("latin-1"), [], "encoding"),
+        (CLEAN + "1.9,90,1\n" * 9, [], "fields"),
+        (CLEAN.replace("h,w\n", ""), [], "--no-header"),
+        ("", [], "no rows"),
+        (CLEAN, ["--columns", "H"], "Did you mean 'h'"),
+        (CLEAN, ["--components", "9:1"], "--components"),
+        (CLEAN, ["--components", "1:99999999999"], "limit"),
+    ],
+)
+def test_bad_files_and_options_are_named(run, file, options, message):
+    with pytest.raises(ValueError, match=message):
+        run("fit", "data.csv", *options, file=file)
+
+
+def test_a_file_without_a_header(run):
+    record = json.loads(run("fit", "data.csv", *ONE, "--json", "--no-header", file=CLEAN.replace("h,w\n", "")))
+    np.testing.assert_allclose(record["estimates"]["means"], [[1.65, 72]])
+
+
+def test_a_file_name_is_not_a_pattern(tmp_path):
+    (tmp_path / "a1.csv").write_text("x\n1\n")
+    (tmp_path / "a[1].csv").write_text(CLEAN)
+    assert lk.read_table(tmp_path / "a[1].csv").shape == (4, 2)
+
+
+def test_an_error_is_one_line_and_a_failing_exit(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    done = subprocess.run([sys.executable, "-m", "latentkit", "fit", "absent.csv"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: There is no file absent.csv.\n")

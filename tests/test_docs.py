@@ -1,0 +1,21 @@
+"""The Python examples in the README and the docs run as written."""
+
+import re
+import shutil
+
+import pytest
+from support import ROOT
+
+EXAMPLES = {
+    page.name: code
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if (code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    shutil.copytree(ROOT / "experiments" / "data", tmp_path / "experiments" / "data")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(EXAMPLES[page], page, "exec", dont_inherit=True), {"__name__": "__main__"})
+    assert "converged" in capsys.readouterr().out

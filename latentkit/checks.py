@@ -38,6 +38,10 @@ def listed(items: Iterable[Any], most: int = 12) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
+
+
 def estimate(estimates: Mapping[str, Any], name: str, shape: tuple[int | None, ...]) -> np.ndarray:
     """The finite float64 array stored under `name`. None in `shape` stands for any length."""
     if name not in estimates:

@@ -29,13 +29,13 @@ Switch = Annotated[bool, Parameter(negative="")]
 @dataclass(frozen=True)
 class Reading:
     delimiter: str | None = None
-    "The character between fields. Detected by default."
+    "The character between fields. By default a comma, semicolon, tab or bar, whichever the header uses."
     decimal: Literal[".", ","] = "."
     "The decimal mark."
-    encoding: Literal["utf-8", "utf-16", "latin-1"] = "utf-8"
-    "The file's encoding."
-    skip: int | None = None
-    "Lines above the header. Detected by default."
+    encoding: str = "utf-8"
+    "The file's encoding, such as cp1252 or utf-16."
+    skip: int = 0
+    "Lines above the header."
     header: bool | None = None
     "Whether the first line names the columns. Needed only when it is all numbers."
 
@@ -46,7 +46,7 @@ def fit(
     /,
     *,
     columns: Names = None,
-    components: str = "1:9",
+    components: Names = None,
     covariance: Names = None,
     criterion: Literal["bic", "icl", "aic"] = "bic",
     weights: str | None = None,
@@ -65,7 +65,7 @@ def fit(
     Args:
         file: The table.
         columns: The columns to model. By default all columns of numbers, except ids and row counters.
-        components: The numbers of components to try: 3, a range 1:9, or a list 2,4,8.
+        components: The numbers of components to try: 3, a range such as 1:9 (the default), or a list 2,4,8.
         covariance: The structures to try: full, tied, diag, spherical or three-letter codes. By default all 14.
         criterion: What to rank by.
         weights: A column of row weights.
@@ -83,7 +83,9 @@ def fit(
 
     _use_compilation_cache()
     structures = _split(covariance) or lk.COVARIANCES
-    models = [lk.GaussianMixture(k, structure) for k in _counts(components) for structure in structures]
+    models = [
+        lk.GaussianMixture(k, structure) for k in _counts(",".join(components or ["1:9"])) for structure in structures
+    ]
     paths = [] if out is None else [out / name for name in ("model.npz", "ranking.csv", "predictions.csv")]
     _protect(paths, [file], overwrite)
     source, left_out = _source(file, reading, columns, weights)
@@ -176,7 +178,7 @@ def _source(
     if not used:
         raise ValueError(
             f"{file} has no column of numbers; it has {', '.join(map(repr, left_out))}. "
-            "Check that every line has the same number of fields, or set --delimiter."
+            "If that is not how it should split, set --delimiter or --skip."
         )
     reasons = {name: left_out.get(name, "weights" if name == weights else "not named") for name in table.columns}
     return TableSource(table, used, (), first_row=1), {name: why for name, why in reasons.items() if name not in used}
@@ -206,6 +208,9 @@ def _record(choice: "lk.Selection", left_out: dict[str, str]) -> dict[str, Any]:
 
 
 def _protect(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    for path in outputs:
+        if path.is_dir() or path.parent.is_file():
+            raise ValueError(f"Cannot write {path}: --out names a folder for fit, and a file for predict.")
     for path in filter(Path.exists, outputs):
         if any(given.exists() and path.samefile(given) for given in inputs):
             raise ValueError(f"{path} is an input, so it cannot be the output. Choose another --out.")

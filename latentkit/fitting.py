@@ -12,7 +12,7 @@ from latentkit.engine.loop import Status
 from latentkit.engine.problem import Problem, Run, capacity_for
 from latentkit.engine.runtime import serial_blas
 from latentkit.engine.search import Found, Search
-from latentkit.given import given_start, names_estimates
+from latentkit.given import given_start
 from latentkit.options import Keywords, Options
 from latentkit.progress import Progress
 from latentkit.result import Fit
@@ -68,7 +68,7 @@ class Fitter:
     @serial_blas
     def __init__(self, model: Model, data: Dataset, options: Options, largest: int | None = None) -> None:
         self.model, self.options, self.tol = model, options, options.tolerance(data)
-        capacity = None if names_estimates(options.init) else capacity_for(model, data, largest)
+        capacity = None if options.given_estimates else capacity_for(model, data, largest)
         self.problem = Problem(model, options.algorithm, data, capacity, shared=bool(largest and capacity))
 
     @serial_blas
@@ -126,6 +126,7 @@ class Fitter:
             estimates=estimates,
             n_columns=data.x.shape[1],
             columns=data.columns,
+            picked=data.picked,
             dtype=data.x.dtype.name,
             log_likelihood=log_likelihood,
             hard_log_likelihood=hard_log_likelihood,
@@ -145,7 +146,7 @@ def _explain(status: Status, run: Run, collapse: Collapse | None) -> str:
     if collapse is not None:
         return (
             f"collapsed: component {collapse.component} {collapse.cause}, so the likelihood is not to be trusted. "
-            "Use fewer components, a more constrained model or other columns."
+            "Look for outliers and ties there, or use fewer components, a more constrained model or another start."
         )
     return {
         Status.CONVERGED: f"converged in {run.passes} passes.",

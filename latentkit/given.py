@@ -12,10 +12,6 @@ from latentkit.engine.rules import Mode
 from latentkit.result import Fit
 
 
-def names_estimates(init: Any) -> bool:
-    return isinstance(init, Fit | Mapping)
-
-
 def given_start(problem: Problem, init: Any) -> Start:
     if isinstance(init, Fit):
         return _from_estimates(problem, _in_column_order(init, problem.data.columns))
@@ -46,7 +42,10 @@ def _from_estimates(problem: Problem, given: Mapping[str, Any]) -> Start:
     for name in given.keys() - defaults.keys():
         raise ValueError(f"init has an unknown key {name!r}.{suggest(name, defaults)} The keys are {listed(defaults)}.")
     estimates = {**defaults, **given}
-    x = problem.layout.ravel(model.from_estimates(estimates, like), np)
+    try:
+        x = problem.layout.ravel(model.from_estimates(estimates, like), np)
+    except ValueError as error:
+        raise ValueError(f"init does not suit the model or the data. {error}") from None
     if not isinstance(model, Discrete):
         return Start(x)
     if len(given) < len(defaults):
@@ -75,7 +74,7 @@ def _codes(problem: Problem, labels: Any) -> np.ndarray:
     if len(names) != problem.n_components:
         raise ValueError(
             f"init has {len(names)} distinct labels ({listed(names)}), but the model has {problem.n_components} "
-            "components. Each component needs some rows."
+            "components. Each component needs some rows, and -1 means no label."
         )
     codes = np.searchsorted(names, labels).astype(np.int32)
     return np.where(labels == -1, -1, codes) if names.dtype.kind in "if" else codes

@@ -12,6 +12,7 @@ from latentkit.data.dataset import Dataset, as_dataset
 from latentkit.data.tables import as_source
 from latentkit.engine.algorithms import Algorithm, Squarem
 from latentkit.engine.starts import STARTS
+from latentkit.result import Fit
 
 MAX_STARTS = 100_000
 
@@ -53,7 +54,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.n_starts is not None:
             self.n_starts = whole_number("n_starts", self.n_starts, 1, MAX_STARTS)
-        self.max_passes = whole_number("max_passes", self.max_passes, 0)
+        self.max_passes = whole_number("max_passes", self.max_passes, 0 if self.given_estimates else 1)
         self.seed = whole_number("seed", self.seed, 0)
         if self.tol is not None and not (isinstance(self.tol, numbers.Real) and 0 <= float(self.tol) < np.inf):
             raise ValueError(f"tol must be a finite number, 0 or more, got {self.tol!r}.")
@@ -69,6 +70,10 @@ class Options:
     @property
     def searches(self) -> bool:
         return self.init is None or isinstance(self.init, str)
+
+    @property
+    def given_estimates(self) -> bool:
+        return isinstance(self.init, Fit | Mapping)
 
     def dataset(self, data: Any) -> Dataset:
         source = as_source(data, self.columns, besides=[self.weights])

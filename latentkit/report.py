@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import numpy as np
 
-from latentkit.checks import listed
+from latentkit.checks import counted, listed
 from latentkit.engine.contract import Discrete, Model
 
 if TYPE_CHECKING:
@@ -35,17 +35,17 @@ def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
 
 
 def summary(fit: "Fit") -> str:
-    columns = f"{fit.n_columns} column{'s' * (fit.n_columns != 1)}"
+    columns = counted(fit.n_columns, "column")
     rows = "" if fit.n_obs is None else f"{fit.n_obs:,.10g} rows and "
     lines = [f"{fit.name} on {rows}{columns}" + (f": {listed(fit.columns)}" if fit.columns else "")]
     if fit.n_empty:
-        lines.append(f"Left out: {fit.n_empty:,} row{'s' * (fit.n_empty != 1)} with no values")
+        lines.append(f"Left out: {counted(fit.n_empty, 'row')} with no values")
     lines.append(f"Status: {fit.message}")
     if (search := fit.search) and search.n_starts > 1:
-        moves = f"; {search.n_improved} improvements from {search.n_moves} moves" if search.n_moves else ""
+        moves = f"; {counted(search.n_improved, 'improvement')} from {search.n_moves} moves" if search.n_moves else ""
         lines.append(
             f"Search: {search.n_agreed} of {search.n_starts} starts reached this optimum{moves}; "
-            f"{search.n_discarded} unsound runs discarded; {search.n_rows:,} rows searched"
+            f"{counted(search.n_discarded, 'unsound run')} discarded; {search.n_rows:,} rows searched"
         )
     if fit.log_likelihood is not None:
         scores = {"log-likelihood": fit.log_likelihood, "BIC": fit.bic, "ICL": fit.icl, "AIC": fit.aic}

@@ -13,7 +13,7 @@ import numpy as np
 from latentkit import report
 from latentkit.checks import listed, suggest, whole_number
 from latentkit.data.dataset import as_dataset
-from latentkit.data.tables import Source, as_source, is_table
+from latentkit.data.tables import Picked, Source, as_source, is_table
 from latentkit.engine import rows
 from latentkit.engine.batch import Batch
 from latentkit.engine.blocks import THREADED_SECONDS, Cost
@@ -35,6 +35,7 @@ class Fit:
     estimates: Estimates  # the same in the data's units, by name
     n_columns: int
     columns: tuple[str, ...] | None = None
+    picked: Picked | None = None  # when `columns` chose some of an array's
     dtype: str = "float64"
     log_likelihood: float | None = None
     hard_log_likelihood: float | None = None  # with each row in its most probable component
@@ -76,7 +77,9 @@ class Fit:
 
     def _penalised(self, log_likelihood: float | None, price: float) -> float | None:
         n_params = self.n_params
-        return None if log_likelihood is None or n_params is None else -2 * log_likelihood + n_params * price
+        if log_likelihood is None or n_params is None or price < math.log(2):  # as with weights that sum to 1
+            return None
+        return -2 * log_likelihood + n_params * price
 
     def predict(self, data: Any, *, columns: Any = None) -> np.ndarray:
         """Each row's most probable component; -1 for a row with no values."""
@@ -117,6 +120,8 @@ class Fit:
     def source(self, data: Any, columns: Any = None) -> Source:
         """The fit's columns of `data`: by name from a table, else by position."""
         source = as_source(data, self.columns if columns is None and is_table(data) else columns)
+        if columns is None and self.picked and source.shape[1] == self.picked.out_of and not source.columns:
+            source = as_source(data, self.picked.positions)
         if source.columns != self.columns and sorted(source.columns or ()) == sorted(self.columns or ()):
             source = as_source(data, self.columns)
         if source.shape[1] != self.n_columns:
@@ -155,6 +160,7 @@ def from_estimates(model: Model, estimates: Mapping[str, Any], *, columns: Seque
 
     `columns` names the data's columns, or counts them. It is needed only if the model cannot tell from the estimates.
     """
+    columns = [columns] if isinstance(columns, str) else columns
     names = None if columns is None or isinstance(columns, int) else tuple(map(str, columns))
     n_columns = columns if isinstance(columns, int) else len(names) if names else model.n_columns(estimates)
     if n_columns is None:

@@ -16,6 +16,7 @@ import numpy as np
 
 import latentkit
 from latentkit.checks import whole_number
+from latentkit.data.tables import Picked
 from latentkit.engine.contract import Model, Part
 from latentkit.engine.loop import Status
 from latentkit.engine.search import SearchReport
@@ -117,6 +118,7 @@ def _read(file: IO[bytes], model: Model | None) -> Fit:
     if model.n_columns(estimates) not in (None, n_columns):
         raise ValueError("its estimates and its columns disagree")
     fields["columns"] = fields["columns"] and tuple(fields["columns"])
+    fields["picked"] = fields["picked"] and Picked(*fields["picked"])
     fields["status"] = fields["status"] and Status(fields["status"])
     fields["search"] = fields["search"] and SearchReport(**fields["search"])
     return Fit(model, params_for(model, estimates, n_columns, fields["dtype"]), estimates, history=history, **fields)

@@ -139,7 +139,7 @@ def test_steps_end_where_fit_does(init):
     fit, path = lk.fit(THREE, X, init=init), list(lk.steps(THREE, X, init=init))
     np.testing.assert_array_equal([step.objective for step in path], path[-1].history)
     assert [step.converged for step in path] == [False] * (len(path) - 1) + [True]
-    assert path[-1].log_likelihood == pytest.approx(fit.log_likelihood, abs=1e-6)
+    np.testing.assert_array_equal(path[-1].history, fit.history)
 
 
 def test_one_start_does_not_depend_on_the_algorithm():

@@ -55,6 +55,14 @@ def test_columns_and_weights_by_name():
         assert_same_estimates(named.estimates, by_value.estimates, 0)
 
 
+@pytest.mark.parametrize("columns", [[1, 0], [2, 0]])
+def test_a_fit_remembers_the_columns_chosen_from_an_array(columns, tmp_path):
+    x = np.c_[X + np.array([0, 50]), X[::-1, 0]][:, : max(columns) + 1]
+    lk.fit(THREE, x, columns=columns).save(tmp_path / "model")
+    fit = lk.load(tmp_path / "model")
+    assert fit.log_prob(x).sum() == pytest.approx(fit.log_likelihood)
+
+
 def test_the_scale_of_the_weights_does_not_move_the_estimates(fit):
     for weight in (1e-6, 1e3):
         assert_same_estimates(lk.fit(THREE, X, weights=np.full(300, weight)).estimates, fit.estimates, 1e-3)

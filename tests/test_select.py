@@ -35,7 +35,8 @@ def test_the_table_ranks_every_candidate(criterion):
 
 def test_failed_and_collapsed_candidates_keep_a_row_and_a_reason():
     x = np.repeat([[0.0, 0], [1, 3], [2, 1], [4, 4]], 10, axis=0)
-    choice = lk.select([lk.GaussianMixture(k) for k in (5, 4, 1)], x)
+    with pytest.warns(lk.FitWarning, match="every larger candidate collapsed"):
+        choice = lk.select([lk.GaussianMixture(k) for k in (5, 4, 1)], x)
     assert choice.table["status"].tolist() == ["converged", "collapsed", "failed"]
     assert choice.fits[1].bic < choice.best.bic
     assert choice.fits[0] is None
@@ -44,9 +45,15 @@ def test_failed_and_collapsed_candidates_keep_a_row_and_a_reason():
     assert "1 with status failed" in str(choice)
 
 
+def test_a_wild_row_is_pointed_out():
+    with pytest.warns(lk.FitWarning, match=r"holds 1.0 rows, near \(9999\)"):
+        lk.select([lk.GaussianMixture(k) for k in (1, 2, 3)], np.r_[X[:, 0], 9999])
+
+
 def test_bad_requests_are_named():
     model = lk.GaussianMixture(2)
     for call, message in [
+        (lambda: lk.select([model], X, weights=np.full(300, 1 / 300)), "sum to 1"),
         (lambda: lk.select([], X), "none"),
         (lambda: lk.select(model, X), "list of models"),
         (lambda: lk.select(iter(lambda: model, None), X), "10,000"),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from latentkit.data.summary import Summary
-from latentkit.data.tables import Source
+from latentkit.data.tables import Picked, Source
 
 MAX_BLOCK = 2048  # rows; every block size divides it
 
@@ -46,6 +46,7 @@ class Dataset:
     columns: tuple[str, ...] | None = None
     kept: np.ndarray | None = None  # which input rows these are; None when all of them
     n_empty: int = 0
+    picked: Picked | None = None
 
     @classmethod
     def of(cls, x: np.ndarray, weights: np.ndarray | None = None) -> "Dataset":
@@ -139,7 +140,7 @@ def as_dataset(source: Source, weights: np.ndarray | None, dtype: np.dtype) -> D
         n = _compact(buffer, kept)
     if weights is not None and n:
         weights = beside(weights if kept is None else weights[kept], dtype, d)
-    return Dataset(pad(buffer, n), weights if n else None, n, source.columns, kept, n_empty)
+    return Dataset(pad(buffer, n), weights if n else None, n, source.columns, kept, n_empty, source.picked)
 
 
 def _slabs(n: int, d: int) -> Iterator[slice]:

@@ -1,8 +1,8 @@
-"""Delimited text files, read by DuckDB, and the choice of their columns."""
+"""Delimited text files, read by pandas, and the choice of their columns."""
 
-import glob
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +13,9 @@ from latentkit.checks import one_of, whole_number
 if TYPE_CHECKING:
     import pandas as pd
 
-MISSING = ["", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "None", "#N/A"]
-_UNEVEN = "Check that every line has the same number of fields, or give the delimiter or the lines to skip."
-_LIKE_A_NUMBER = r"\W{0,3}\d+(?:[^\w:/-]\d+)*(?:[eE][-+]?\d+)?\W{0,3}"  # such as 1,5 or $1 200 or 12%; not dates
-_LIKE_AN_ID = re.compile(r"(?:.*[\W_])?(?:id|index|row|rownames)|unnamed.*", re.IGNORECASE)
+# Such as 1,5 or $1 200 or 12% or 39.1 mm; not dates.
+_LIKE_A_NUMBER = r"\W{0,3}\d+(?:[,.'\s]\d{3})*(?:[,.]\d+)?(?:[eE][-+]?\d+)?(?:\W{0,3}|\s?[^\d\s]{1,4})"
+_LIKE_AN_ID = r"(?i:id|index|row|rownames|.*[\W_]id)|.*[a-z](?:ID|Id)|Unnamed: 0"
 
 
 def read_table(
@@ -25,56 +24,50 @@ def read_table(
     delimiter: str | None = None,
     decimal: str = ".",
     encoding: str = "utf-8",
-    skip: int | None = None,
+    skip: int = 0,
     header: bool | None = None,
 ) -> "pd.DataFrame":
-    """Read a CSV or TSV file into a pandas table.
+    """Read a CSV or TSV file into a pandas table. No line is dropped unasked, except blank ones.
 
-    The delimiter and the lines to `skip` above the header are detected unless given. A file whose first line is
-    numbers needs `header` to say whether those are names.
-    `decimal` is "." or ",", and `encoding` is "utf-8", "utf-16" or "latin-1".
+    The delimiter is by default the most frequent of comma, semicolon, tab and bar in the first line. `skip` counts
+    lines above the header. A file whose first line is all numbers needs `header` to say whether those are names.
     """
-    import duckdb
+    import pandas as pd
 
-    path = Path(path)
+    path, skip, decimal = Path(path), whole_number("skip", skip, 0), one_of("decimal", decimal, [".", ","])
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
-    options: dict[str, Any] = {
-        "delim": delimiter,
-        "decimal_separator": one_of("decimal", decimal, [".", ","]),
-        "encoding": one_of("encoding", encoding, ["utf-8", "utf-16", "latin-1"]),
-        # Without a header to stop at, the reader would skip any lines that have fewer fields than later ones.
-        "skip": whole_number("skip", skip or 0, 0) if skip is not None or header is False else None,
-        "header": header,
-        "nullstr": MISSING,
-        "comment": "",
-        "sample_size": -1,
-        "hive_partitioning": False,
-        "auto_type_candidates": ["DOUBLE", "VARCHAR"],
-    }
-    options = {name: value for name, value in options.items() if value is not None}
-    query = f"FROM read_csv($path, {', '.join(f'{name} = ${name}' for name in options)})"
+    remedy = "If there is a title above the header, give the lines to skip; or give the delimiter or the decimal mark."
     try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-            table = connection.execute(query, {"path": glob.escape(str(path.resolve())), **options}).df()
-    except duckdb.Error as error:
-        cause = " ".join(re.split(r"Possible (?:fixes|Solution)|The search space|LINE 1", str(error))[0].split())
-        raise ValueError(f"Cannot read {path}: {cause[:400]} {_UNEVEN} Or the encoding is not {encoding}.") from None
+        with path.open(encoding=encoding) as file, warnings.catch_warnings():
+            warnings.simplefilter("error", pd.errors.ParserWarning)  # its only sign that it cut lines short
+            first = next((line for number, line in enumerate(file) if number >= skip and line.strip()), "")
+            delimiter = delimiter or max(",;\t|".replace(decimal, ""), key=first.count)
+            file.seek(0)
+            options: dict[str, Any] = {"sep": {" ": r"\s+", r"\t": "\t"}.get(delimiter, delimiter), "skiprows": skip}
+            options |= {"header": None if header is False else 0, "index_col": False, "skipinitialspace": True}
+            table = pd.read_csv(file, decimal=decimal, low_memory=False, **options)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"Cannot read {path} as {encoding} text ({error}). Give its encoding, such as cp1252."
+        ) from None
+    except pd.errors.EmptyDataError:
+        raise ValueError(f"{path} has no rows.") from None
+    except pd.errors.ParserWarning:
+        raise ValueError(f"The lines of {path} have more fields than its header. {remedy}") from None
+    except pd.errors.ParserError as error:
+        raise ValueError(f"Cannot read {path}: {str(error).rpartition('error: ')[2].strip()}. {remedy}") from None
+    table.columns = [str(name).strip() for name in table.columns]
+    if header is None and all(re.fullmatch(r"[-+\d.,eE]*\d|Unnamed: \d+", name) for name in table.columns):
+        raise ValueError(
+            f"The first line of {path} has no column names. Say whether it is a header: --header or --no-header, "
+            "or header= in Python."
+        )
+    if table.shape[1] > 1 and all(name.startswith("Unnamed: ") for name in table.columns[1:]):
+        raise ValueError(f"The header of {path} names only one of its {table.shape[1]} columns. {remedy}")
     if table.empty:
         raise ValueError(f"{path} has no rows.")
-    if header is None and _unnamed(table).all():
-        raise ValueError(
-            f"{path} does not begin with a line of column names. Say whether it has a header: --header or --no-header, "
-            f"or header= in Python. If it has one, then: {_UNEVEN}"
-        )
-    if table.shape[1] == 1 and delimiter is None and re.search("[,;\t]", table.columns[0]):
-        raise ValueError(f"{path} does not split into columns. {_UNEVEN}")
     return table
-
-
-def _unnamed(table: "pd.DataFrame") -> np.ndarray:
-    """Which columns have the name that DuckDB gives when the file has none."""
-    return np.array([re.fullmatch(f"column0*{i}", name) is not None for i, name in enumerate(table.columns)])
 
 
 def default_columns(table: "pd.DataFrame") -> tuple[list[str], dict[str, str]]:
@@ -82,17 +75,16 @@ def default_columns(table: "pd.DataFrame") -> tuple[list[str], dict[str, str]]:
 
     A column that is mostly numbers is kept even if some cells are not, so that those cells are reported.
     """
-    left_out, unnamed = {}, _unnamed(table)
-    row_names = table.columns[0] if unnamed[0] and not unnamed.all() else None  # as pandas and R write them
+    left_out = {}
     for name, column in table.items():
-        values = column.dropna()
-        numeric = values.dtype.kind == "f"
+        name, values = str(name), column.dropna()
+        numeric = values.dtype.kind in "fiu"
         if values.empty:
-            left_out[str(name)] = "empty"
-        elif name == row_names or _LIKE_AN_ID.fullmatch(str(name)):
-            left_out[str(name)] = "an id"
+            left_out[name] = "empty"
+        elif re.fullmatch(_LIKE_AN_ID, name):
+            left_out[name] = "an id"
         elif numeric and len(values) > 2 and values.iloc[0] in (0, 1) and (np.diff(values) == 1).all():
-            left_out[str(name)] = "a row counter"
-        elif not numeric and values.str.fullmatch(_LIKE_A_NUMBER).mean() < 0.5:
-            left_out[str(name)] = "text"
+            left_out[name] = "a row counter"
+        elif not numeric and values.astype(str).str.fullmatch(_LIKE_A_NUMBER).mean() < 0.5:
+            left_out[name] = "text"
     return [name for name in table.columns if name not in left_out], left_out

@@ -3,11 +3,18 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentkit.checks import listed, suggest
+
+
+class Picked(NamedTuple):
+    """The columns that were chosen from an array, and how many it had."""
+
+    positions: list[int]
+    out_of: int
 
 
 class Source(ABC):
@@ -15,6 +22,7 @@ class Source(ABC):
 
     shape: tuple[int, int]
     columns: tuple[str, ...] | None
+    picked: Picked | None = None
     first_row = 0  # what messages call the first row
 
     @abstractmethod
@@ -76,7 +84,8 @@ class ArraySource(Source):
         for column in () if columns is None else columns:
             if not isinstance(column, int | np.integer) or not 0 <= column < d:
                 raise ValueError(f"An array's columns are chosen by position, 0 to {d - 1}; got {column!r}.")
-        self.positions = None if columns is None else list(columns)
+        self.positions = None if columns is None else list(map(int, columns))
+        self.picked = None if self.positions is None else Picked(self.positions, d)
         self.shape = (n, d if self.positions is None else len(self.positions))
         self.columns = None
 
@@ -141,7 +150,9 @@ class TableSource(Source):
                 values[row] = np.nan if cell is None else float(cell)
             except (TypeError, ValueError):
                 comma = isinstance(cell, str) and re.fullmatch(r"\s*-?\d+,\d+\s*", cell)
-                remedy = "If that is a decimal comma, read the file with decimal ','." if comma else ""
+                remedy = (
+                    "If that is a decimal comma, read the file with decimal ','; if not, remove it." if comma else ""
+                )
                 raise ValueError(
                     f"Column {name!r} holds {cell!r} in {self.place(row)}, which is not a number. "
                     + (remedy or "Correct that cell, or name the columns to model.")
@@ -162,6 +173,8 @@ def _numbers(values: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} must be an array or a table, got the path {values!r}. Read it with lk.read_table.")
     if hasattr(values, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Convert it with .toarray().")
+    if hasattr(values, "collect") or isinstance(values, dict):
+        raise ValueError(f"{name} is a {type(values).__name__}. Make it a dataframe, by .collect() or pd.DataFrame().")
     if isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(np.float64), np.nan)
     try:

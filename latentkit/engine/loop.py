@@ -52,6 +52,7 @@ class Gauges(NamedTuple):
     move: Any = np.inf  # the length of the EM step from the fit
     curvature: Any = np.inf  # the gain of an EM step over its squared length
     slowness: Any = 0.0  # the gain that remains over the gain of the last step
+    remaining: Any = np.inf  # that gain; infinite when it cannot be told
     anchor: Any = -np.inf  # the objective when it last rose by more than rounding
     idle: Any = 0  # passes since then
 
@@ -123,16 +124,16 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
         objective=jnp.where(accepted, objective, old.objective),
         move=step.norm(difference(mapped, x)),
     )
-    new, settled = _watch(old, new, plain & accepted, rounding, limits.tol)
+    new = _watch(old, new, plain & accepted, rounding)
     failed = ~accepted & ~jumping & (plain | jnp.isinf(old.objective))
     failure = jnp.where(jnp.isfinite(objective), DECREASED, NON_FINITE)
-    converged = settled & (limits.tol > 0) & ~jnp.isnan(mapped).any()
+    converged = (new.remaining < limits.tol) & ~jnp.isnan(mapped).any()
     new = new._replace(status=jnp.where(failed, failure, jnp.where(converged, CONVERGED, RUNNING)))
     return State(x, mapped, trial, state.evaluation, memory, jnp.stack([jnp.asarray(g, float) for g in new]))
 
 
-def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, tol: Any) -> tuple[Gauges, Any]:
-    """Estimate the gain that remains, and say whether it is under `tol`.
+def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any) -> Gauges:
+    """Estimate the gain that remains.
 
     Near an optimum, EM's steps shrink by a ratio rho and its gains by rho^2, so a gain g leaves g rho^2 / (1 - rho^2).
     Just after a jump the fast directions hide the slow ones, so the slowest recent estimate is the one that counts.
@@ -152,7 +153,8 @@ def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, tol: Any) -> t
     )
     # A next step that is negligible even if it were the first of a very slow series needs no pass to confirm it.
     remaining = last_gain * jnp.minimum(4 * slowness + 1, 1e6 * ratio)
-    return new, stepped & ((remaining < tol) | (new.move == 0) | (idle >= PATIENCE))
+    remaining = jnp.where((new.move == 0) | (idle >= PATIENCE), 0, jnp.nan_to_num(remaining, nan=np.inf))
+    return new._replace(remaining=jnp.where(stepped, remaining, np.inf))
 
 
 def burst(setup: Setup, state: State, window: Window, limits: Limits) -> tuple[State, Float[Array, " burst"]]:

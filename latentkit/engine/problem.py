@@ -188,7 +188,8 @@ class Run:
         self.history: list[np.ndarray] = []
         memory = jax.tree.map(np.asarray, problem.algorithm.init(start.x))
         self._state = State(start.x, start.x, start.x, (None, None), memory, np.array(self.gauges, np.float64))
-        self._evaluated, self._tol, self._judged = False, np.inf, (-1, False)
+        self._evaluated = False
+        self._sound: dict[tuple[int, float | None], bool] = {}
 
     @property
     def x(self) -> np.ndarray:
@@ -211,10 +212,10 @@ class Run:
         problem = self.problem
         if self.status in (Status.DECREASED, Status.NON_FINITE):
             return False
-        if self._judged[0] != self.passes:
+        if (self.passes, n) not in self._sound:
             collapse = problem.model.collapse(problem.params(self.x), n or problem.data.n_effective, problem.summary)
-            self._judged = self.passes, collapse is None
-        return self._judged[1]
+            self._sound[self.passes, n] = collapse is None
+        return self._sound[self.passes, n]
 
     def advance(self, until: int, tol: float, report: Callable[["Run"], None] | None = None) -> "Run":
         """Go on until the fit ends or has taken `until` passes."""
@@ -223,7 +224,7 @@ class Run:
         resident = len(problem.windows) == 1
         window = problem.windows[0] if resident else problem.windows[0]._replace(n=np.int32(0))
         length = max(1, int(BURST_SECONDS / problem.seconds)) if resident else 1
-        if self.status == Status.CONVERGED and tol < self._tol:
+        if self.status == Status.CONVERGED and self.gauges.remaining >= tol:
             self.gauges = self.gauges._replace(status=loop.RUNNING)
         while self.passes < until and self.gauges.status == loop.RUNNING:
             stop_if_cancelled()
@@ -235,7 +236,7 @@ class Run:
             self._state, history = _burst(problem.setup, self._state, window, np.array(limits, np.float64))
             self.gauges = Gauges(*np.asarray(self._state.gauges).tolist())
             self.history.append(np.asarray(history)[: self.passes - before])
-            self._evaluated, self._tol = resident, tol
+            self._evaluated = resident
             if report is not None:
                 report(self)
         return self

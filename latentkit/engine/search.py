@@ -13,6 +13,7 @@ import numpy as np
 
 from latentkit.data.dataset import Dataset
 from latentkit.engine.contract import Discrete
+from latentkit.engine.loop import Status
 from latentkit.engine.moves import Move, Moves
 from latentkit.engine.problem import Problem, Run, Score, Start, from_labels
 from latentkit.engine.rules import Edit
@@ -102,7 +103,8 @@ class Search:
                 break
         leader, best, score = tried[-1] if tried[-1][1].sound() else tried[0]
         agreed = sum(abs(run.objective - leader.objective) <= gap for run in from_starts)
-        agreed *= best is leader or np.array_equal(best.start.x, leader.x)
+        if best is not leader and not np.array_equal(best.start.x, leader.x):
+            agreed = 0  # the finish moved on to another optimum
         counts = self.n_moves, self.n_improved, self.n_discarded, sum(run.passes + 1 for run in self.runs)
         return Found(best, SearchReport(n_starts, agreed, *counts, self.sample.data.n), score)
 
@@ -115,9 +117,10 @@ class Search:
         # Look for missed groups before a slow finish: the component that should hold one is what makes it slow.
         run, score = self._rescue(finish(run, FIRST_PASSES), finish)
         scored = run, run.passes
-        if not quick and finish(run, SLOW_PASSES).status == "max_passes" and self.max_passes > SLOW_PASSES:
+        if not quick and finish(run, SLOW_PASSES).status == Status.MAX_PASSES and self.max_passes > SLOW_PASSES:
             run = self._deepen(run, finish)
-        return run, score if (run, finish(run, None).passes) == scored else None
+        finish(run, None)
+        return run, score if (run, run.passes) == scored else None
 
     def _deepen(self, run: Run, finish: Finish) -> Run:
         """Search again, about as long as the finish has taken so far. Slow convergence marks data with many optima."""
@@ -169,7 +172,7 @@ class Search:
             if (
                 best is not None
                 and run.objective < best.objective
-                and (run.status == "converged" or effort.passes < 20)
+                and (run.status == Status.CONVERGED or effort.passes < 20)
             ):
                 continue
             if run.sound(n) and run.advance(min(300 if self.drawn is None else 40, self.max_passes), tol).sound(n):

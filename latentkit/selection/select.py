@@ -2,18 +2,19 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
 from latentkit import report
-from latentkit.checks import one_of
+from latentkit.checks import counted, one_of
 from latentkit.data.dataset import Dataset
 from latentkit.engine.contract import Discrete, Model
 from latentkit.engine.loop import Status
 from latentkit.engine.runtime import parallel_map
-from latentkit.fitting import Fitter, check_model, warn_unless_converged
+from latentkit.fitting import Fitter, FitWarning, check_model, warn_unless_converged
 from latentkit.options import Keywords, Options
 from latentkit.progress import Progress
 from latentkit.result import Fit
@@ -81,10 +82,13 @@ class Selection:
                 behind = f"{row[name] - records[0][name]:.2f}"
                 numbers = [f"{row[name]:.2f}", behind, f"{row['log_likelihood']:.2f}", str(row["n_params"])]
             lines.append([row["model"], *numbers, row["status"]])
-        text = [f"{len(records)} candidates by {name.upper()} (lower is better)", report.aligned(lines, left=(0, 5))]
+        text = [
+            f"{counted(len(records), 'candidate')} by {name.upper()} (lower is better)",
+            report.aligned(lines, left=(0, 5)),
+        ]
         if len(records) > 10:
             text.append(f"... and {len(records) - 10} more")
-        for status in ("max_passes", "collapsed", "decreased", "non_finite", "failed"):
+        for status in [*(status for status in Status if status != Status.CONVERGED), "failed"]:
             if group := [row for row in records if row["status"] == status]:
                 text.append(f"{len(group)} with status {status}, such as {group[0]['model']}: {group[0]['reason']}")
         return "\n".join(text)
@@ -105,10 +109,28 @@ def select(models: Iterable[Model], data: Any, *, criterion: str = "bic", **keyw
         raise ValueError(f"select takes 1 to {MAX_CANDIDATES:,} models, got {'more' if models else 'none'}.")
     for model in models:
         check_model(model)
+    dataset = options.dataset(data)
+    if dataset.weights_buffer is not None and dataset.total_weight < max(2, dataset.n / 10):
+        raise ValueError(
+            f"The weights of the {dataset.n:,} rows sum to {dataset.total_weight:.3g}, and the criteria take that as "
+            "the number of observations. Scale them to sum to the number of observations."
+        )
     with Progress(options.progress) as progress:
-        selection = _Sweep(models, options.dataset(data), options, criterion, progress).run()
+        selection = _Sweep(models, dataset, options, criterion, progress).run()
     warn_unless_converged(selection.best)
+    _warn_if_hemmed_in(selection)
     return selection
+
+
+def _warn_if_hemmed_in(selection: Selection) -> None:
+    """One wild row can collapse every larger model, which leaves a poor winner that looks sound."""
+    size = getattr(selection.best.model, "n_components", math.inf)
+    larger = [fit for fit in selection.fits if fit and getattr(fit.model, "n_components", 0) > size]
+    if larger and selection.best.converged and all(fit.status == Status.COLLAPSED for fit in larger):
+        message = (
+            f"{selection.best.name} won, but every larger candidate collapsed. {larger[0].name}: {larger[0].message}"
+        )
+        warnings.warn(message, FitWarning, stacklevel=3)
 
 
 class _Sweep:

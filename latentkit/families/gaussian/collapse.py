@@ -6,6 +6,7 @@ tied values. Thinness alone proves nothing: a tight group far from the others is
 
 import numpy as np
 
+from latentkit.checks import listed
 from latentkit.data.summary import Summary
 from latentkit.engine.contract import Collapse
 from latentkit.families.gaussian.forms import GaussianParams, diagonal
@@ -24,7 +25,10 @@ def find(
     d = means.shape[1]
     if (mass < least - 0.1).any():
         k = int(mass.argmin())
-        return Collapse(k, f"holds {mass[k]:.1f} rows and needs at least {least}")
+        return Collapse(
+            k,
+            f"holds {mass[k]:.1f} rows, near ({listed((f'{v:.4g}' for v in means[k]), 4)}), and needs at least {least}",
+        )
 
     shares = mass / mass.sum()
     resolution = 4 * relative_floor(summary.epsilon) * diagonal(covariances) + (summary.epsilon * means) ** 2

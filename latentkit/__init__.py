@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from latentkit.data.files import read_table as read_table
     from latentkit.engine.algorithms import EM as EM
     from latentkit.engine.algorithms import Algorithm as Algorithm
+    from latentkit.engine.algorithms import AnnealedEM as AnnealedEM
+    from latentkit.engine.algorithms import HardEM as HardEM
     from latentkit.engine.algorithms import Squarem as Squarem
+    from latentkit.engine.algorithms import StochasticEM as StochasticEM
     from latentkit.engine.batch import Batch as Batch
     from latentkit.engine.contract import Family as Family
     from latentkit.engine.contract import Model as Model
@@ -21,25 +24,32 @@ if TYPE_CHECKING:
     from latentkit.fitting import FitWarning as FitWarning
     from latentkit.fitting import fit as fit
     from latentkit.fitting import steps as steps
+    from latentkit.models.kmeans import KMeans as KMeans
+    from latentkit.models.kmeans import SoftKMeans as SoftKMeans
     from latentkit.models.mixture import GaussianMixture as GaussianMixture
     from latentkit.models.mixture import Mixture as Mixture
     from latentkit.result import Fit as Fit
     from latentkit.result import from_estimates as from_estimates
     from latentkit.saving import load as load
-    from latentkit.selection.select import Selection as Selection
+    from latentkit.selection.ranking import Selection as Selection
     from latentkit.selection.select import select as select
+    from latentkit.selection.silhouette import mean_silhouette as mean_silhouette
+    from latentkit.selection.silhouette import silhouette as silhouette
 
 _MODULES = {
     "data.files": ["read_table"],
-    "engine.algorithms": ["EM", "Algorithm", "Squarem"],
+    "engine.algorithms": ["EM", "Algorithm", "AnnealedEM", "HardEM", "Squarem", "StochasticEM"],
     "engine.batch": ["Batch"],
     "engine.contract": ["Family", "Model"],
     "families.gaussian": ["COVARIANCES", "Gaussian"],
     "fitting": ["FitWarning", "fit", "steps"],
+    "models.kmeans": ["KMeans", "SoftKMeans"],
     "models.mixture": ["GaussianMixture", "Mixture"],
     "result": ["Fit", "from_estimates"],
     "saving": ["load"],
-    "selection.select": ["Selection", "select"],
+    "selection.ranking": ["Selection"],
+    "selection.select": ["select"],
+    "selection.silhouette": ["mean_silhouette", "silhouette"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]

@@ -45,10 +45,13 @@ def fit(
     file: Path,
     /,
     *,
+    model: Literal["mixture", "kmeans", "soft-kmeans"] = "mixture",
     columns: Names = None,
     components: Names = None,
     covariance: Names = None,
-    criterion: Literal["bic", "icl", "aic"] = "bic",
+    stiffness: float | None = None,
+    criterion: Names = None,
+    init: str | None = None,
     weights: str | None = None,
     n_starts: int | None = None,
     max_passes: int | None = None,
@@ -60,14 +63,17 @@ def fit(
     as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
     reading: Reading | None = None,
 ) -> None:
-    """Fit Gaussian mixtures to a CSV or TSV file, rank them and describe the best.
+    """Fit mixtures or K-means to a CSV or TSV file, rank them and describe the best.
 
     Args:
         file: The table.
+        model: The kind of model. A mixture is Gaussian.
         columns: The columns to model. By default all columns of numbers, except ids and row counters.
         components: The numbers of components to try: 3, a range such as 1:9 (the default), or a list 2,4,8.
-        covariance: The structures to try: full, tied, diag, spherical or three-letter codes. By default all 14.
-        criterion: What to rank by.
+        covariance: A mixture's structures to try: full, tied, diag, spherical or three-letter codes. By default all 14.
+        stiffness: The stiffness of soft K-means. By default it is estimated.
+        criterion: bic (the default), icl, aic, silhouette or cv. Of several, the first ranks and all are shown.
+        init: One kind of start, such as kmeans++ or ward. By default the kinds vary.
         weights: A column of row weights.
         n_starts: Starts for each candidate. By default it suits the data's size.
         max_passes: The most passes in a run.
@@ -82,17 +88,14 @@ def fit(
     from latentkit.saving import atomic
 
     _use_compilation_cache()
-    structures = _split(covariance) or lk.COVARIANCES
-    models = [
-        lk.GaussianMixture(k, structure) for k in _counts(",".join(components or ["1:9"])) for structure in structures
-    ]
+    models = _models(model, _counts(",".join(components or ["1:9"])), _split(covariance), stiffness)
     paths = [] if out is None else [out / name for name in ("model.npz", "ranking.csv", "predictions.csv")]
     _protect(paths, [file], overwrite)
     source, left_out = _source(file, reading, columns, weights)
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
     options: dict[str, Any] = {"n_starts": n_starts, "max_passes": max_passes, "tol": tol, "seed": seed, "dtype": dtype}
-    choice = lk.select(models, source, criterion=criterion, weights=weights, **options)
+    choice = lk.select(models, source, criterion=_split(criterion) or "bic", weights=weights, init=init, **options)
     if paths:
         choice.best.save(paths[0])
         for path, table in zip(paths[1:], (choice.table, _predictions(choice.best, source)), strict=True):
@@ -140,6 +143,16 @@ def predict(
     else:
         with atomic(out) as stream:
             table.to_csv(stream, index=False)
+
+
+def _models(kind: str, counts: list[int], structures: list[str], stiffness: float | None) -> "list[lk.Model]":
+    if structures and kind != "mixture":
+        raise ValueError(f"--covariance applies to --model mixture, not to {kind}.")
+    if stiffness is not None and kind != "soft-kmeans":
+        raise ValueError(f"--stiffness applies to --model soft-kmeans, not to {kind}.")
+    if kind == "mixture":
+        return [lk.GaussianMixture(k, structure) for k in counts for structure in structures or lk.COVARIANCES]
+    return [lk.KMeans(k) if kind == "kmeans" else lk.SoftKMeans(k, stiffness) for k in counts]
 
 
 def _counts(text: str) -> list[int]:
@@ -203,7 +216,12 @@ def _record(choice: "lk.Selection", left_out: dict[str, str]) -> dict[str, Any]:
     best, ranking = choice.best, choice.records()
     estimates = {name: values.tolist() for name, values in best.estimates.items()}
     chosen = {name: value for name, value in ranking[0].items() if name != "reason"}
-    extra = {"converged": best.converged, "estimates": estimates, "history": best.history.tolist()}
+    extra = {
+        "converged": best.converged,
+        "inertia": best.inertia,
+        "estimates": estimates,
+        "history": best.history.tolist(),
+    }
     return {**chosen, **facts(best), **extra, "criterion": choice.criterion, "left_out": left_out, "ranking": ranking}
 
 

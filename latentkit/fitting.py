@@ -67,7 +67,7 @@ class Fitter:
 
     @serial_blas
     def __init__(self, model: Model, data: Dataset, options: Options, largest: int | None = None) -> None:
-        self.model, self.options, self.tol = model, options, options.tolerance(data)
+        self.model, self.options, self.tol = model, options, options.tolerance(model, data)
         capacity = None if options.given_estimates else capacity_for(model, data, largest)
         self.problem = Problem(model, options.algorithm, data, capacity, shared=bool(largest and capacity))
 
@@ -91,7 +91,7 @@ class Fitter:
         return search.run(options.n_starts, options.init, quick, finish)
 
     def _given(self) -> Run:
-        return Run(self.problem, given_start(self.problem, self.options.init))
+        return Run(self.problem, given_start(self.problem, self.options.init)._replace(seed=self.options.seed))
 
     def steps(self) -> Iterator[Fit]:
         """Which run wins a search is known only at its end, so that run is played again."""
@@ -134,7 +134,7 @@ class Fitter:
             n_obs=int(data.total_weight) if data.total_weight.is_integer() else data.total_weight,
             n_empty=data.n_empty,
             status=status,
-            message=_explain(status, run, collapse),
+            message=" ".join(filter(None, [_explain(status, run, collapse), model.remark(params)])),
             n_passes=run.passes,
             history=history[np.isfinite(history)],
             search=report,

@@ -11,6 +11,7 @@ from latentkit.checks import listed, one_of, suggest, whole_number
 from latentkit.data.dataset import Dataset, as_dataset
 from latentkit.data.tables import as_source
 from latentkit.engine.algorithms import Algorithm, Squarem
+from latentkit.engine.contract import Model
 from latentkit.engine.starts import STARTS
 from latentkit.result import Fit
 
@@ -84,8 +85,7 @@ class Options:
         dataset.refuse_lost_precision(source)
         return dataset
 
-    def tolerance(self, data: Dataset) -> float:
-        """By default 0.01 from 100,000 rows up, and ever less below that, where passes cost little."""
+    def tolerance(self, model: Model, data: Dataset) -> float:
         if self.tol is not None:
             return float(self.tol)
-        return float(np.clip((data.n_effective / 1e6) ** 2, 1e-8, 1e-2)) * data.total_weight / data.n_effective
+        return max(model.tolerance(data.n_effective, data.x.shape[1]), 1e-8) * data.total_weight / data.n_effective

@@ -49,7 +49,8 @@ def summary(fit: "Fit") -> str:
         )
     if fit.log_likelihood is not None:
         scores = {"log-likelihood": fit.log_likelihood, "BIC": fit.bic, "ICL": fit.icl, "AIC": fit.aic}
-        cells = [f"{name} {value:.2f}" for name, value in scores.items() if value is not None]
+        cells = [] if fit.inertia is None else [f"inertia {fit.inertia:.7g}"]
+        cells += [f"{name} {value:.2f}" for name, value in scores.items() if value is not None]
         lines.append("   ".join(cells + ([] if fit.n_params is None else [f"parameters {fit.n_params}"])))
     return "\n".join([*lines, "", _by_component(fit) if isinstance(fit.model, Discrete) else _by_name(fit)])
 
@@ -82,8 +83,13 @@ def _by_component(fit: "Fit") -> str:
             lines += [(f"{name} {part}".strip(), row) for part, row in zip(parts, flat, strict=False)]
     table = [["component", *map(str, range(min(k, MOST_SHOWN)))]]
     table += [[label, *_formatted(values[:MOST_SHOWN])] for label, values in lines]
+    common = "".join(f"{name} {values:.4g}\n" for name, values in fit.estimates.items() if values.ndim == 0)
     cut = k > MOST_SHOWN or fit.n_columns > MOST_SHOWN
-    return aligned(table) + (f"\n(The first {MOST_SHOWN} components and columns; table() has all.)" if cut else "")
+    return (
+        common
+        + aligned(table)
+        + (f"\n(The first {MOST_SHOWN} components and columns; table() has all.)" if cut else "")
+    )
 
 
 def _formatted(values: Any) -> list[str]:

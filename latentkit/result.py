@@ -12,7 +12,7 @@ import numpy as np
 
 from latentkit import report
 from latentkit.checks import listed, suggest, whole_number
-from latentkit.data.dataset import as_dataset
+from latentkit.data.dataset import Dataset, as_dataset
 from latentkit.data.tables import Picked, Source, as_source, is_table
 from latentkit.engine import rows
 from latentkit.engine.batch import Batch
@@ -57,6 +57,11 @@ class Fit:
         return self.status == Status.CONVERGED
 
     @property
+    def sound(self) -> bool:
+        """Whether the fit converged, or only ran out of passes."""
+        return self.status in (Status.CONVERGED, Status.MAX_PASSES)
+
+    @property
     def n_params(self) -> int | None:
         return self.model.n_params(self.params)
 
@@ -74,6 +79,14 @@ class Fit:
     def icl(self) -> float | None:
         """BIC with each row in its most probable component, which penalises overlap."""
         return self._penalised(self.hard_log_likelihood, math.log(self.n_obs or 1))
+
+    @property
+    def inertia(self) -> float | None:
+        """For K-means, the weighted sum of squared distances from the rows to their centres."""
+        inertia = getattr(self.model, "inertia", None)
+        if inertia is None or self.hard_log_likelihood is None:
+            return None
+        return inertia(self.params, self.hard_log_likelihood, self.n_obs)
 
     def _penalised(self, log_likelihood: float | None, price: float) -> float | None:
         n_params = self.n_params
@@ -93,6 +106,12 @@ class Fit:
     def log_prob(self, data: Any, *, columns: Any = None) -> np.ndarray:
         """Each row's log density; 0 for a row with no values."""
         return self._ask(rows.log_prob, data, columns, np.array(0.0))
+
+    def distances(self, data: Any, *, columns: Any = None) -> np.ndarray:
+        """For K-means and soft K-means, rows by components: the Euclidean distance to each centre."""
+        if not hasattr(self.model, "distances"):
+            raise NotImplementedError(f"{self.name} has no centres to measure distances from.")
+        return self._ask(rows.distances, data, columns, np.full(self._discrete("distances").n_components, np.nan))
 
     def sample(self, n: int, *, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """`n` independent rows, and their latent values."""
@@ -136,22 +155,21 @@ class Fit:
     def _cost(self) -> Cost:
         return Cost(Layout.of(self.params).size, self.model.n_components if isinstance(self.model, Discrete) else 1)
 
+    def answers(self, question: rows.Question, dataset: Dataset, like: np.ndarray) -> np.ndarray:
+        """The answers for checked rows. `like` has one row's shape, and is an integer if they are labels."""
+        out = np.empty((dataset.n, *like.shape), int if like.dtype.kind == "i" else self.dtype)
+        if dataset.n:
+            block = self._cost.block(small=self._cost.seconds(dataset.n) <= THREADED_SECONDS)
+            rows.ask(Packed.of((question, self.model)), self.params, dataset, block, self._cost, out.__setitem__)
+        return out
+
     def _ask(self, question: rows.Question, data: Any, columns: Any, when_empty: np.ndarray) -> np.ndarray:
         source = self.source(data, columns)
         dataset = as_dataset(source, None, np.dtype(self.dtype))
-        labels = when_empty.dtype.kind == "i"
-        out = np.empty((dataset.n, *when_empty.shape), int if labels else self.dtype)
-
-        def keep(where: slice, answers: np.ndarray) -> None:
-            out[where] = answers
-            if answers.min() < 0 if labels else np.isnan(answers.max()):
-                row = where.start + np.argwhere(answers < 0 if labels else np.isnan(answers))[0, 0]
-                row = row if dataset.kept is None else np.flatnonzero(dataset.kept)[row]
-                raise ValueError(f"The values in {source.place(int(row))} are too far from every component to score.")
-
-        if dataset.n:
-            block = self._cost.block(small=self._cost.seconds(dataset.n) <= THREADED_SECONDS)
-            rows.ask(Packed.of((question, self.model)), self.params, dataset, block, self._cost, keep)
+        out, labels = self.answers(question, dataset, when_empty), when_empty.dtype.kind == "i"
+        if out.size and (out.min() < 0 if labels else np.isnan(out.max())):
+            row = np.argwhere(dataset.restore(out < 0 if labels else np.isnan(out), False))[0, 0]
+            raise ValueError(f"The values in {source.place(int(row))} are too far from every component to score.")
         return dataset.restore(out, when_empty)
 
 
@@ -169,7 +187,7 @@ def from_estimates(model: Model, estimates: Mapping[str, Any], *, columns: Seque
     known = model.estimates(params)
     for name in estimates.keys() - known.keys():
         raise ValueError(f"{name!r} is not an estimate of this model.{suggest(name, known)} It has {listed(known)}.")
-    given = {name: np.array(estimates[name], float) for name in known}
+    given = {name: np.array(estimates.get(name, known[name]), float) for name in known}
     if violation := model.violation(given):
         raise ValueError(f"The estimates do not fit {report.model_name(model)}: {violation}.")
     return Fit(model, params, given, n_columns, names)

@@ -115,3 +115,18 @@ def test_an_error_is_one_line_and_a_failing_exit(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     done = subprocess.run([sys.executable, "-m", "latentkit", "fit", "absent.csv"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "error: There is no file absent.csv.\n")
+
+
+@pytest.mark.parametrize("kind", ["kmeans", "soft-kmeans"])
+def test_other_models_and_criteria(run, kind):
+    file = "x\n" + "".join(f"{10 * (i % 3) + i / 100}\n" for i in range(30))
+    arguments = ["fit", "data.csv", "--model", kind, "--components", "1:4", "--criterion", "silhouette", "bic"]
+    record = json.loads(run(*arguments, "--json", file=file))
+    assert (record["n_components"], record["criterion"], record["inertia"] is None) == (
+        3,
+        "silhouette",
+        kind != "kmeans",
+    )
+    assert record["silhouette"] > 0.95
+    with pytest.raises(ValueError, match="--covariance applies"):
+        run(*arguments, "--covariance", "full")

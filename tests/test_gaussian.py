@@ -90,7 +90,7 @@ def test_passes_equal_scikit_learns(covariance, n, d):
     assert fit.log_likelihood == pytest.approx(peer.score(x) * n, rel=1e-11)
 
 
-@pytest.mark.parametrize("form", [forms.Centred, forms.ExpandedFull, forms.ExpandedDiagonal, forms.Tied])
+@pytest.mark.parametrize("form", [forms.Centred, forms.Banded, forms.ExpandedFull, forms.ExpandedDiagonal, forms.Tied])
 @pytest.mark.parametrize(
     ("dtype", "aparts", "error"), [("float64", [3, 500, 1e7], 1e-7), ("float32", [3, 50, 1e3], 3e-3)]
 )

@@ -1,7 +1,7 @@
 """Checked rows, held once, in a buffer that compiled code can read in place."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -79,6 +79,10 @@ class Dataset:
     def summary(self) -> Summary:
         return Summary(self.x, self.columns)
 
+    def subset(self, chosen: np.ndarray) -> "Dataset":
+        weights = None if self.weights_buffer is None else self.weights[chosen]
+        return replace(Dataset.of(self.x[chosen], weights), columns=self.columns)
+
     def draw(self, rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The positions of a random sample, and how often each was drawn."""
         if self.weights_buffer is None:
@@ -133,7 +137,7 @@ def as_dataset(source: Source, weights: np.ndarray | None, dtype: np.dtype) -> D
             _refuse_bad_cells(source, kept[rows, None] & ~(np.abs(slab) < limit), rows.start, dtype)
     n_empty = 0 if kept is None else n - int(kept.sum())
     if weights is not None:
-        _check_weights(weights, kept, source)
+        check_weights(weights, kept, source)
         if not (weights > 0).all():
             kept = weights > 0 if kept is None else kept & (weights > 0)
     if kept is not None:
@@ -163,7 +167,7 @@ def _refuse_bad_cells(source: Source, bad: np.ndarray, first_row: int, dtype: np
     raise ValueError(f"The value in {place} is {value:g}, too large to square in {dtype}. Change that column's units.")
 
 
-def _check_weights(weights: np.ndarray, kept: np.ndarray | None, source: Source) -> None:
+def check_weights(weights: np.ndarray, kept: np.ndarray | None, source: Source) -> None:
     bad = ~(np.isfinite(weights) & (weights >= 0))
     rows: Sequence[int] = np.flatnonzero(bad if kept is None else bad & kept)[:1].tolist()
     if rows:

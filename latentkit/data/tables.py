@@ -35,6 +35,10 @@ class Source(ABC):
     def named(self, name: str) -> np.ndarray:
         """A column of numbers, modelled or not."""
 
+    @abstractmethod
+    def raw(self, name: str) -> np.ndarray:
+        """A column of any type."""
+
     def place(self, row: int, column: int | None = None) -> str:
         where = f"row {row + self.first_row}"
         return where if column is None else f"{where}, column {column_name(self.columns, column)}"
@@ -101,6 +105,8 @@ class ArraySource(Source):
     def named(self, name: str) -> np.ndarray:
         raise ValueError(f"{name!r} names a column, but the data is an array. Pass the values themselves.")
 
+    raw = named
+
 
 class TableSource(Source):
     def __init__(self, data: Any, columns: Sequence[Any] | None, besides: Sequence[str], first_row: int = 0) -> None:
@@ -129,12 +135,7 @@ class TableSource(Source):
     def named(self, name: str) -> np.ndarray:
         import narwhals as nw
 
-        if name not in self.labels:
-            raise ValueError(
-                f"The data has no column {name!r}.{suggest(name, self.labels)} "
-                f"Its columns are {listed(map(repr, self.labels))}."
-            )
-        series = self.table.get_column(self.labels[name])
+        series = self._series(name)
         if series.dtype.is_float() or series.dtype.is_integer():
             values = series.to_numpy()
             return values if values.dtype.kind in "fiu" else series.cast(nw.Float64).to_numpy()
@@ -142,6 +143,17 @@ class TableSource(Source):
             return series.cast(nw.Float64).to_numpy()
         cells = [None if null else cell for cell, null in zip(series.to_list(), series.is_null(), strict=True)]
         return self._parse(name, cells)
+
+    def raw(self, name: str) -> np.ndarray:
+        return self._series(name).to_numpy()
+
+    def _series(self, name: str) -> Any:
+        if name not in self.labels:
+            raise ValueError(
+                f"The data has no column {name!r}.{suggest(name, self.labels)} "
+                f"Its columns are {listed(map(repr, self.labels))}."
+            )
+        return self.table.get_column(self.labels[name])
 
     def _parse(self, name: str, cells: list[Any]) -> np.ndarray:
         values = np.empty(len(cells))

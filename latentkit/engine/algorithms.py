@@ -1,11 +1,16 @@
 """Algorithms: where to evaluate next. They see the parameters as one vector and leave ascent to the loop."""
 
+import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Scalar
+
+from latentkit.checks import whole_number
+from latentkit.engine.rules import Draw, Either, Mode, Rule, Tempered
 
 Vector = Float[Array, " p"]
 Flag = Bool[Array, ""]
@@ -27,6 +32,15 @@ class Step(NamedTuple):
 class Algorithm(eqx.Module):
     """Plain EM, unless a method is overridden."""
 
+    @property
+    def warm_up(self) -> int:
+        """The passes at a fresh start during which the objective may fall and the fit cannot end."""
+        return 0
+
+    def rule(self, usual: Rule, passes: Scalar, key: Callable[[], PRNGKeyArray]) -> Rule:
+        """How a discrete model's E-step assigns the rows, after `passes` M-steps. `key()` is new for each pass."""
+        return usual
+
     def init(self, x: np.ndarray) -> Any:
         """The first memory: a pytree of arrays."""
         return ()
@@ -42,6 +56,58 @@ class Algorithm(eqx.Module):
 
 class EM(Algorithm):
     """The E-step and the M-step, in turn."""
+
+
+class HardEM(Algorithm):
+    """Classification EM (Celeux and Govaert, 1992): each row goes wholly to its most probable component.
+
+    It ascends the likelihood of the rows together with their labels.
+    """
+
+    def rule(self, usual: Rule, passes: Scalar, key: Callable[[], PRNGKeyArray]) -> Rule:
+        return Mode()
+
+
+class AnnealedEM(Algorithm):
+    """Deterministic annealing (Ueda and Nakano, 1998), and then plain EM.
+
+    Responsibilities are proportional to p(row, component)^(1 / T), while T falls geometrically from `temperature`
+    to 1 over `passes` passes.
+    """
+
+    temperature: float = 2.0
+    passes: int = 20
+
+    def __check_init__(self) -> None:
+        whole_number("passes", self.passes, 1)
+        if not (isinstance(self.temperature, numbers.Real) and 1 <= self.temperature < np.inf):
+            raise ValueError(f"temperature must be a number of at least 1, got {self.temperature!r}.")
+
+    @property
+    def warm_up(self) -> int:
+        return self.passes
+
+    def rule(self, usual: Rule, passes: Scalar, key: Callable[[], PRNGKeyArray]) -> Rule:
+        return Either(passes < self.passes, Tempered(self.temperature ** (passes / self.passes - 1)), usual)
+
+
+class StochasticEM(Algorithm):
+    """Stochastic EM (Celeux and Diebolt, 1985) for `passes` passes, and then plain EM.
+
+    Each row's component is drawn from its posterior, which lets the fit wander out of poor optima.
+    """
+
+    passes: int = 50
+
+    def __check_init__(self) -> None:
+        whole_number("passes", self.passes, 1)
+
+    @property
+    def warm_up(self) -> int:
+        return self.passes
+
+    def rule(self, usual: Rule, passes: Scalar, key: Callable[[], PRNGKeyArray]) -> Rule:
+        return Either(passes < self.passes, Draw(key()), usual)
 
 
 class SquaremMemory(NamedTuple):

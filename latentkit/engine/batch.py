@@ -9,13 +9,14 @@ from jaxtyping import Array, Float, Int
 class Batch(NamedTuple):
     """A block of rows. Padding is a real row at weight zero, so every sum must use `weights`.
 
-    `labels` holds a known component a row, with -1 for unknown. The fields after it are None for a model of
-    independent, unconditioned rows.
+    `labels` holds a known component a row, with -1 for unknown, and `start` is the position of the first row in the
+    data. The fields after those are None for a model of independent, unconditioned rows.
     """
 
     x: Float[Array, "n d"]
     weights: Float[Array, " n"]
     labels: Int[Array, " n"] | None = None
+    start: Int[Array, ""] | None = None
     covariates: Float[Array, "n c"] | None = None
     extras: dict[str, Array] | None = None
     groups: Int[Array, " n"] | None = None
@@ -23,4 +24,4 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, x: Any, weights: Any = None, labels: Any = None) -> "Batch":
         """A batch of NumPy or JAX arrays. The weights are 1 unless given."""
-        return cls._make((x, np.ones(len(x), x.dtype) if weights is None else weights, labels, None, None, None))
+        return cls._make((x, np.ones(len(x), x.dtype) if weights is None else weights, labels, None, None, None, None))

@@ -32,7 +32,8 @@ class Block:
 
 class Window(NamedTuple):
     batch: Batch
-    n: Any  # the real rows at its start
+    start: Any  # its position in the data
+    n: Any  # its real rows, which come first
     block: Block
 
 
@@ -68,7 +69,7 @@ def windows(
         rows = slice(start, start + int(size))
         weights = _ones(int(size), data.x.dtype) if data.weights_buffer is None else data.weights_buffer[rows]
         batch = Batch.of(data.x_buffer[rows], weights, None if labels is None else labels[rows])
-        result.append(Window(batch, np.int32(stop - start), block))
+        result.append(Window(batch, np.uint32(start), np.int32(stop - start), block))
     if jax.default_backend() == "cpu":  # where a call reads NumPy's memory in place
         return result
     with jax.enable_x64(True):
@@ -119,4 +120,5 @@ def _take(window: Window, index: Any) -> Batch:
     rows = window.block.rows
     start = index * rows
     batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, rows, allow_negative_indices=False), window.batch)
-    return batch._replace(weights=jnp.where(start + lax.iota(np.int32, rows) < window.n, batch.weights, 0))
+    weights = jnp.where(start + lax.iota(np.int32, rows) < window.n, batch.weights, 0)
+    return batch._replace(weights=weights, start=window.start + jnp.asarray(start, np.uint32))

@@ -40,6 +40,9 @@ class Part(eqx.Module):
     # Equinox wraps each method that is looked up in a new module, which costs more than a pass over small data.
     __getattribute__ = object.__getattribute__
 
+    measure: ClassVar[str | None] = None  # "continuous" for a density, "discrete" for a probability
+    euclidean: ClassVar[bool] = False  # whether distance in the data's own units is what matters, as in K-means
+
     def prepare(self, summary: Summary) -> Self:
         """Check the data, raising ValueError, and return the part with anything that it derives from the data."""
         return self
@@ -105,6 +108,14 @@ class Model(Part):
     def collapse(self, params: Params, n: float, summary: Summary) -> Collapse | None:
         """What is wrong with a fit to `n` rows whose likelihood is not to be trusted."""
         return None
+
+    def remark(self, params: Params) -> str | None:
+        """A sentence on anything else that a user should know about these parameters."""
+        return None
+
+    def tolerance(self, n: float, n_columns: int) -> float:
+        """The default `tol`: 0.01 from 100,000 rows up, and ever less below that, where passes cost little."""
+        return min((n / 1e6) ** 2, 0.01)
 
 
 class Discrete(Model):

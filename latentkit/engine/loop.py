@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from latentkit.engine.algorithms import Algorithm, Step, difference
 from latentkit.engine.batch import Batch
 from latentkit.engine.blocks import Window, sum_blocks
-from latentkit.engine.contract import Model, Stats
+from latentkit.engine.contract import Discrete, Model, Stats
 from latentkit.engine.rules import Rule
 from latentkit.engine.trees import Layout
 
@@ -62,6 +62,8 @@ class Limits(NamedTuple):
     tol: Any
     epsilon: Any  # of the data's dtype
     total_weight: Any
+    head_start: Any  # passes that the algorithm is told have gone by, to skip its warm-up
+    seed: Any
 
 
 class State(NamedTuple):
@@ -79,7 +81,18 @@ class Setup(NamedTuple):
     layout: Layout
 
 
-def evaluate(setup: Setup, x: Any, window: Window, rule: Rule | None = None) -> tuple[Stats, Any]:
+def rule_at(setup: Setup, passes: Any, limits: Limits) -> Rule | None:
+    """The algorithm's rule for the E-step that follows that many M-steps. None if the model is not discrete."""
+    if not isinstance(setup.model, Discrete):
+        return None
+
+    def key() -> Any:
+        return jax.random.fold_in(jax.random.key(limits.seed.astype(np.uint32)), passes.astype(np.uint32))
+
+    return setup.algorithm.rule(setup.model.rule, passes + limits.head_start, key)
+
+
+def evaluate(setup: Setup, x: Any, window: Window, rule: Rule | None) -> tuple[Stats, Any]:
     """The statistics and the objective at `x`, summed over the window."""
     params = setup.layout.unravel(x)
     options = {} if rule is None else {"rule": rule}
@@ -109,7 +122,8 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     # An EM step is accused of falling only well beyond rounding. A jump gets no such benefit of the doubt.
     slack = jnp.where(plain, limits.epsilon**0.6 * size, rounding)
     gain = objective - old.objective
-    accepted = ~jumping & jnp.isfinite(objective) & (gain >= -slack)
+    warming = algorithm.warm_up > 0 and old.passes + limits.head_start < algorithm.warm_up
+    accepted = ~jumping & jnp.isfinite(objective) & ((gain >= -slack) | warming)
 
     x = jnp.where(accepted, state.trial, state.x)
     mapped = jnp.where(accepted, from_trial, state.mapped)
@@ -124,7 +138,11 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
         objective=jnp.where(accepted, objective, old.objective),
         move=step.norm(difference(mapped, x)),
     )
-    new = _watch(old, new, plain & accepted, rounding)
+    rule = rule_at(setup, old.passes, limits)
+    new = _watch(old, new, plain & accepted, rounding, rule is None or rule.smooth)
+    if algorithm.warm_up:  # what was learnt of convergence meanwhile means nothing
+        fresh = Gauges(new.phase, passes=new.passes, objective=new.objective, move=new.move)
+        new = jax.tree.map(lambda a, b: jnp.where(warming, a, b), fresh, new)
     failed = ~accepted & ~jumping & (plain | jnp.isinf(old.objective))
     failure = jnp.where(jnp.isfinite(objective), DECREASED, NON_FINITE)
     converged = (new.remaining < limits.tol) & ~jnp.isnan(mapped).any()
@@ -132,12 +150,13 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     return State(x, mapped, trial, state.evaluation, memory, jnp.stack([jnp.asarray(g, float) for g in new]))
 
 
-def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any) -> Gauges:
+def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, smooth: bool) -> Gauges:
     """Estimate the gain that remains.
 
     Near an optimum, EM's steps shrink by a ratio rho and its gains by rho^2, so a gain g leaves g rho^2 / (1 - rho^2).
     Just after a jump the fast directions hide the slow ones, so the slowest recent estimate is the one that counts.
-    Where rounding drowns the gain, it is inferred from the length of the step.
+    Where rounding drowns the gain, it is inferred from the length of the step. Hard assignments shrink by no steady
+    ratio, so there the gain that remains is taken to be twenty times the last.
     """
     gain = new.objective - old.objective
     clear = gain > 16 * rounding
@@ -146,6 +165,7 @@ def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any) -> Gauges:
     ratio = (new.move / old.move) ** 2
     estimate = jnp.where(ratio < 1, jnp.minimum(ratio / (1 - ratio), 1e6), 1e3)
     slowness = jnp.where(stepped, jnp.maximum(estimate, 0.8 * old.slowness), old.slowness)
+    slowness = slowness if smooth else jnp.where(ratio < 4, 5.0, 1e3)
     rose = new.objective > old.anchor + rounding
     idle = jnp.where(rose, 0, old.idle + 1)
     new = new._replace(
@@ -169,7 +189,8 @@ def burst(setup: Setup, state: State, window: Window, limits: Limits) -> tuple[S
         state, history, count = carry
         state = advance(setup, state, limits)
         history = lax.dynamic_update_index_in_dim(history, Gauges(*state.gauges).objective, count, 0)
-        return state._replace(evaluation=evaluate(setup, state.trial, window)), history, count + 1
+        rule = rule_at(setup, Gauges(*state.gauges).passes + 1, limits)
+        return state._replace(evaluation=evaluate(setup, state.trial, window, rule)), history, count + 1
 
     state, history, _ = lax.while_loop(running, one_pass, (state, jnp.zeros(BURST), np.uint32(0)))
     return state, history

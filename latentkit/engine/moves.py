@@ -25,9 +25,11 @@ class Moves:
         self.rows, self.k, self.weights = rows, k, points.weights
         z = points.standardised
         residuals = z - centres_of(z, self.weights, rows.label, k)[rows.label]
-        # In these coordinates the components are round on average, whatever stretch they share.
-        transform = whitener(residuals, self.weights)
-        self.z, self.residuals = z @ transform, residuals @ transform
+        self.z, self.residuals, self.euclidean = z, residuals, points.euclidean
+        if not points.euclidean:
+            # In these coordinates the components are round on average, whatever stretch they share.
+            transform = whitener(residuals, self.weights)
+            self.z, self.residuals = z @ transform, residuals @ transform
         self.errors = np.einsum("nd,nd->n", self.residuals, self.residuals)
         # What the objective loses if a component's rows fall to their runners-up, least first.
         self.spare = np.argsort(self._sum(np.logaddexp(0, rows.margin)), kind="stable")
@@ -55,7 +57,7 @@ class Moves:
         entropy = -(mass * np.log(mass / mass.sum(axis=1, keepdims=True))).sum(axis=1)
         # The gain of two normals over one, less what the same cut scores on a true normal (-0.187 a row).
         gains = mass.sum(axis=1) * (np.log(total / within) / 2 + 0.187) - entropy
-        return np.argsort(-gains, kind="stable"), side
+        return np.argsort(within - total if self.euclidean else -gains, kind="stable"), side
 
     def guided(self, count: int, skip: int = 0) -> Move:
         """Split the `count` most promising components, past the first `skip`, with the most spare ones."""

@@ -30,8 +30,11 @@ def _burst(setup: Packed, state: State, window: Window, limits: Any) -> tuple[St
 
 
 @compiled
-def _evaluate(setup: Packed, x: Any, window: Window, rule: Packed) -> Any:
-    return loop.evaluate(setup.unpack(), x, window, rule.unpack())
+def _evaluate(setup: Packed, x: Any, window: Window, rule: Packed, passes: Any, limits: Any) -> Any:
+    unpacked, given = setup.unpack(), rule.unpack()
+    return loop.evaluate(
+        unpacked, x, window, loop.rule_at(unpacked, passes, Limits(*limits)) if given is None else given
+    )
 
 
 @compiled
@@ -48,6 +51,7 @@ class Start(NamedTuple):
     x: np.ndarray
     rule: Rule | None = None
     labels: np.ndarray | None = None
+    seed: int | None = None  # only a fresh start has one, and gets the algorithm's warm-up
 
 
 class Score(NamedTuple):
@@ -65,6 +69,10 @@ class Problem:
         self.model, self.algorithm = model.prepare(data.summary), algorithm
         self.summary = data.summary
         self.n_components = model.n_components if isinstance(model, Discrete) else 1
+        if not isinstance(model, Discrete) and type(algorithm).rule is not Algorithm.rule:
+            raise ValueError(
+                f"{type(algorithm).__name__} needs a model with components; {type(model).__name__} has none."
+            )
         self.capacity = capacity or self.n_components
         traced = self.model.shared() if shared else self.model
         if isinstance(self.model, Discrete):
@@ -76,10 +84,13 @@ class Problem:
         self.layout = Layout.of(template)
         self.blank = self.layout.ravel(template, np)
         self.cost = Cost(self.layout.size, self.capacity)
-        self.block = self.cost.block(small=self.cost.seconds(data.n) <= THREADED_SECONDS)
+        small = self.cost.seconds(data.n) <= THREADED_SECONDS
+        self.block = self.cost.block(small)
         self.setup = Packed.of(Setup(traced, algorithm, self.layout))
         self._traced = traced
         self._describe = Packed.of((rows.describe, traced))
+        # Scoring alone is twice as fast, but on small data is not worth a program of its own.
+        self._score = self._describe if small else Packed.of((rows.score, traced))
         self._bind(data)
 
     def _bind(self, data: Dataset) -> None:
@@ -104,7 +115,7 @@ class Problem:
         return self.model.take(params, np.arange(self.n_components)) if isinstance(self.model, Discrete) else params
 
     def describe(self, x: np.ndarray) -> rows.Rows:
-        parts = self._ask(x, lambda _, answers: answers)
+        parts = self._ask(self._describe, x, lambda _, answers: answers)
         return rows.Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
     def score(self, x: np.ndarray, below: float = -np.inf) -> Score:
@@ -119,24 +130,25 @@ class Problem:
             bad = bad[np.argsort(answers.log_prob[bad])[:WORST_ROWS]]
             return next(totals), next(totals), where.start + bad, answers.log_prob[bad]
 
-        total, hard_total, positions, values = zip(*self._ask(x, digest), strict=True)
+        total, hard_total, positions, values = zip(*self._ask(self._score, x, digest), strict=True)
         positions, values = np.concatenate(positions), np.concatenate(values)
         worst = np.argsort(values, kind="stable")[:WORST_ROWS]
         return Score(float(sum(total)), float(sum(hard_total)), positions[worst], values[worst])
 
-    def _ask(self, x: np.ndarray, digest: Callable[[slice, rows.Rows], Any]) -> list[Any]:
-        return rows.ask(self._describe, self.layout.unravel(x), self.data, self.block, self.cost, digest)
+    def _ask(self, question: Packed, x: np.ndarray, digest: Callable[[slice, rows.Rows], Any]) -> list[Any]:
+        return rows.ask(question, self.layout.unravel(x), self.data, self.block, self.cost, digest)
 
-    def evaluate(self, x: Any, rule: Rule | None = None, labels: np.ndarray | None = None) -> Any:
+    def evaluate(self, point: Start, passes: int, limits: np.ndarray) -> Any:
         """One pass. The windows' sums are added in a fixed order, so the bits do not depend on the threads' timing."""
-        parts, packed = self.windows, _NO_RULE if rule is None else Packed.of(rule)
+        x, rule, labels, _ = point
+        parts, clock = self.windows, (_NO_RULE if rule is None else Packed.of(rule), np.float64(passes), limits)
         if labels is not None:
             parts = windows(self.data, self.block, self.cost, beside(labels, np.int32, self.data.x.shape[1]))
         if len(parts) == 1:
-            return _evaluate(self.setup, x, parts[0], packed)
+            return _evaluate(self.setup, x, parts[0], *clock)
 
         def total(share: list[Window]) -> Any:
-            sums = (jax.tree.map(np.asarray, _evaluate(self.setup, x, window, packed)) for window in share)
+            sums = (jax.tree.map(np.asarray, _evaluate(self.setup, x, window, *clock)) for window in share)
             return functools.reduce(_add, sums)
 
         shares = [parts[thread::N_THREADS] for thread in range(min(N_THREADS, len(parts)))]
@@ -221,6 +233,7 @@ class Run:
         """Go on until the fit ends or has taken `until` passes."""
         problem, data = self.problem, self.problem.data
         until = max(until, self.start.rule is not None)  # such a start has no parameters before its first M-step
+        clock = (problem.algorithm.warm_up, 0) if self.start.seed is None else (0, self.start.seed % 2**32)
         resident = len(problem.windows) == 1
         window = problem.windows[0] if resident else problem.windows[0]._replace(n=np.int32(0))
         length = max(1, int(BURST_SECONDS / problem.seconds)) if resident else 1
@@ -229,11 +242,12 @@ class Run:
         while self.passes < until and self.gauges.status == loop.RUNNING:
             stop_if_cancelled()
             before = self.passes
+            stop = min(until, before + length)
+            limits = np.array(Limits(stop, tol, problem.summary.epsilon, data.total_weight, *clock), np.float64)
             if not self._evaluated:
                 point = self.start if before < 0 else Start(self._state.trial)
-                self._state = self._state._replace(evaluation=problem.evaluate(*point))
-            limits = Limits(min(until, before + length), tol, problem.summary.epsilon, data.total_weight)
-            self._state, history = _burst(problem.setup, self._state, window, np.array(limits, np.float64))
+                self._state = self._state._replace(evaluation=problem.evaluate(point, before + 1, limits))
+            self._state, history = _burst(problem.setup, self._state, window, limits)
             self.gauges = Gauges(*np.asarray(self._state.gauges).tolist())
             self.history.append(np.asarray(history)[: self.passes - before])
             self._evaluated = resident

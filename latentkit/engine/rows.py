@@ -1,6 +1,5 @@
 """A model's answers for each row: densities, labels and posteriors."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,17 +21,22 @@ R = TypeVar("R")
 
 class Rows(NamedTuple):
     log_prob: Any
-    label: Any  # the most probable component
     best: Any  # log p(row, label)
-    runner_up: Any  # the next most probable component
-    margin: Any  # the log odds between the two
+    label: Any = None  # the most probable component
+    runner_up: Any = None  # the next most probable component
+    margin: Any = None  # the log odds between the two
+
+
+def score(model: Discrete, params: Params, batch: Batch) -> Rows:
+    log_joint = model.log_joint(params, batch)
+    return Rows(Posterior()(log_joint, batch).value, log_joint.max(axis=0))
 
 
 def describe(model: Discrete, params: Params, batch: Batch) -> Rows:
     log_joint = model.log_joint(params, batch)
     best, label = mode(log_joint)
     second, runner_up = mode(jnp.where(one_hot(label, log_joint) > 0, -jnp.inf, log_joint))
-    return Rows(Posterior()(log_joint, batch).value, label, best, runner_up, best - second)
+    return Rows(Posterior()(log_joint, batch).value, best, label, runner_up, best - second)
 
 
 def log_prob(model: Model, params: Params, batch: Batch) -> Any:
@@ -47,6 +51,10 @@ def label(model: Discrete, params: Params, batch: Batch) -> Any:
 
 def posterior(model: Discrete, params: Params, batch: Batch) -> Any:
     return model.rule(model.log_joint(params, batch), batch).resp.T
+
+
+def distances(model: Any, params: Params, batch: Batch) -> Any:
+    return model.distances(params, batch).T
 
 
 @compiled
@@ -65,11 +73,10 @@ def ask(
     # A call's outputs are as long as its window, however few rows are real.
     most_rows = MAX_BLOCK * min(max(64 // cost.n_components, 1), 8)
     parts = windows(data, block, cost, most_rows=most_rows)
-    edges = [0, *itertools.accumulate(int(part.n) for part in parts)]
 
-    def answer(index: int) -> R:
-        start, stop = edges[index : index + 2]
-        answers = _ask(question, params, parts[index])
-        return digest(slice(start, stop), jax.tree.map(lambda values: np.asarray(values)[: stop - start], answers))
+    def answer(window: Window) -> R:
+        start, n = int(window.start), int(window.n)
+        answers = jax.tree.map(lambda values: np.asarray(values)[:n], _ask(question, params, window))
+        return digest(slice(start, start + n), answers)
 
-    return parallel_map(answer, range(len(parts)))
+    return parallel_map(answer, parts)

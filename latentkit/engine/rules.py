@@ -1,9 +1,11 @@
 """Rules that turn log p(row, component) into responsibilities: the first half of a discrete E-step."""
 
 from abc import abstractmethod
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,6 +20,8 @@ class Assignment(NamedTuple):
 
 
 class Rule(eqx.Module):
+    smooth: ClassVar[bool] = True  # whether responsibilities vary smoothly with the parameters
+
     @abstractmethod
     def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment: ...
 
@@ -35,9 +39,51 @@ class Posterior(Rule):
 class Mode(Rule):
     """Each row goes wholly to its most probable component. The value is log p(row, that component)."""
 
+    smooth: ClassVar[bool] = False
+
     def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:
         top, labels = mode(log_joint)
         return Assignment(one_hot(labels, log_joint), top)
+
+
+class Tempered(Rule):
+    """Responsibilities proportional to p(row, component)^beta.
+
+    The value is log K plus the log of the power mean of p(row, component). EM ascends it at a given beta, it rises with
+    beta, and at beta = 1 it is log p(row).
+    """
+
+    beta: Any
+
+    def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:
+        beta = jnp.asarray(self.beta, log_joint.dtype)
+        resp, value = Posterior()(beta * log_joint, batch)
+        log_k = _log(jnp.isfinite(log_joint).sum(axis=0, dtype=log_joint.dtype))
+        return Assignment(resp, (value - log_k) / beta + log_k)
+
+
+class Draw(Rule):
+    """Each row goes wholly to a component drawn from its posterior. The value is log p(row)."""
+
+    key: Any
+
+    def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:
+        resp, value = Posterior()(log_joint, batch)
+        key = self.key if batch.start is None else jax.random.fold_in(self.key, batch.start)
+        ends = jnp.cumsum(resp, axis=0)
+        draws = jax.random.uniform(key, value.shape, value.dtype) * ends[-1]
+        return Assignment(one_hot((ends < draws[None]).sum(axis=0, dtype=jnp.int32), log_joint), value)
+
+
+class Either(Rule):
+    """`first` while `condition` holds, and `second` when it does not."""
+
+    condition: Any
+    first: Rule
+    second: Rule
+
+    def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:
+        return lax.cond(self.condition, lambda: self.first(log_joint, batch), lambda: self.second(log_joint, batch))
 
 
 class Edit(Rule):
@@ -61,6 +107,20 @@ def mode(scores: Float[Array, "k n"]) -> tuple[Float[Array, " n"], Int[Array, " 
 
 def one_hot(labels: Int[Array, " n"], like: Float[Array, "k n"]) -> Float[Array, "k n"]:
     return (lax.broadcasted_iota(labels.dtype, like.shape, 0) == labels[None]).astype(like.dtype)
+
+
+def sums_by_label(
+    values: Sequence[Float[Array, "n ..."]], weights: Float[Array, " n"], labels: Int[Array, " n"], k: int
+) -> list[Float[Array, "k ..."]]:
+    """For each array, the weighted sum of each label's rows. One scatter for each is faster than one for all."""
+    return [
+        jnp.zeros((k, *part.shape[1:]), part.dtype)
+        .at[labels]
+        .add(
+            part * jnp.expand_dims(weights, range(1, part.ndim)), mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        for part in values
+    ]
 
 
 def _log(total: Float[Array, " n"]) -> Float[Array, " n"]:

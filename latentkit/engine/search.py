@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentkit.data.dataset import Dataset
+from latentkit.engine import hierarchy
 from latentkit.engine.contract import Discrete
 from latentkit.engine.loop import Status
 from latentkit.engine.moves import Move, Moves
@@ -64,20 +65,25 @@ class Search:
     def __init__(self, problem: Problem, seed: int, max_passes: int, tell: Callable[[str], None]) -> None:
         self.problem, self.max_passes, self.tell = problem, max_passes, tell
         self.rng = np.random.default_rng(seed)
+        # Hard assignments have more optima, reach each sooner, and end in a crawl that says nothing about the optimum.
+        self.hard = isinstance(problem.model, Discrete) and not problem.model.rule.smooth
         self.runs: list[Run] = []
         self.n_moves = self.n_improved = self.n_discarded = 0
         self._draw(problem.data.n // 128)
 
     def _draw(self, size: int) -> None:
         """Choose the rows to search: a sample of at least `size`, with enough for each component, or all of them."""
-        problem, data = self.problem, self.problem.data
+        problem, data, k = self.problem, self.problem.data, self.problem.n_components
         root = math.sqrt(problem.layout.size / problem.capacity)  # of the parameters in a component
-        size = max(size, 2048, int(12 * root * problem.n_components))
+        size = max(size, 2048, int(12 * root * k), min(100 * k, data.n // 16))
         self.drawn = data.draw(self.rng, size) if data.n >= 2 * size else None
         self.sample = problem.on(Dataset.of(data.x[self.drawn[0]], self.drawn[1])) if self.drawn else problem
-        self.points = Points(self.sample.data)
+        self.points = Points(self.sample.data, problem.model.euclidean)
         # The least gain that counts as another optimum. On a sample, small gains are noise.
-        self.gap = 1 + root / 2 if self.drawn else 0.01 * data.total_weight / data.n_effective
+        self.negligible = problem.model.tolerance(data.n_effective, data.x.shape[1]) / data.n_effective  # a row
+        self.gap = (
+            max(1 + root / 2, size * self.negligible / 3) if self.drawn else 0.01 * data.total_weight / data.n_effective
+        )
 
     def run(self, n_starts: int | None, kind: str | None, quick: bool, finish: Finish) -> Found:
         """Search with starts of one `kind` or of all kinds."""
@@ -86,16 +92,23 @@ class Search:
             QUICK if quick else Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
         )
         discrete = isinstance(self.problem.model, Discrete)
-        n_starts = 1 if discrete and self.problem.n_components == 1 else n_starts or effort.width
+        single = n_starts == 1 or (discrete and self.problem.n_components == 1)
+        n_starts = 1 if single else n_starts or (1 if kind in hierarchy.METHODS else effort.width)
         kinds = VARIED if kind is None else (kind,)
         starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts)]
-        if n_starts == 1:
-            start = starts[0] if self.drawn is None else Start(Run(self.sample, starts[0]).advance(0, 0).x)
+        if single:
+            start = (
+                starts[0]
+                if self.drawn is None
+                else Start(Run(self.sample, starts[0]).advance(0, 0).x, seed=starts[0].seed)
+            )
             return Found(finish(Run(self.problem, start), None), SearchReport(1, 1, n_rows=self.sample.data.n))
 
         leaders = self._race(self.sample, starts, effort, None)
         from_starts, gap = list(self.runs), max(self.gap, 0.05)
-        leaders = self._improve(leaders, effort) if discrete else leaders
+        unanimous = self.drawn and n_starts > 2 and np.ptp([run.objective for run in from_starts]) < gap
+        if discrete and not (unanimous and leaders):
+            leaders = self._improve(leaders, effort, 10 if self.drawn else 8 + self.problem.n_components)
         tried = []
         for leader in leaders[:3] or [max(self.runs, key=lambda run: run.objective)]:
             tried.append((leader, *self._finish(leader, quick, finish)))
@@ -115,7 +128,7 @@ class Search:
         if not isinstance(self.problem.model, Discrete):
             return finish(run, None), None
         # Look for missed groups before a slow finish: the component that should hold one is what makes it slow.
-        run, score = self._rescue(finish(run, FIRST_PASSES), finish)
+        run, score = self._rescue(finish(run, None if self.hard else FIRST_PASSES), finish)
         scored = run, run.passes
         if not quick and finish(run, SLOW_PASSES).status == Status.MAX_PASSES and self.max_passes > SLOW_PASSES:
             run = self._deepen(run, finish)
@@ -138,9 +151,11 @@ class Search:
         return trial if ahead and finish(trial, FIRST_PASSES).sound() else run
 
     def _start(self, kind: str) -> Start:
+        seed = int(self.rng.integers(2**32))
         if not isinstance(self.problem.model, Discrete):
-            return self.sample.random_start(int(self.rng.integers(2**32)))
-        return from_labels(self.problem, partition(kind, self.points, self.problem.n_components, self.rng))
+            return self.sample.random_start(seed)._replace(seed=seed)
+        labels = partition(kind, self.points, self.problem.n_components, self.rng)
+        return from_labels(self.problem, labels)._replace(seed=seed)
 
     def _moved(self, x: np.ndarray, move: Move) -> Start:
         assert isinstance(self.problem.model, Discrete)
@@ -153,11 +168,12 @@ class Search:
         self, problem: Problem, starts: Sequence[Start], effort: Effort, best: Run | None, n: float | None = None
     ) -> list[Run]:
         """Run every start briefly and finish the leaders that differ. Gives the sound ones, best first."""
-        tol = self.gap / (10 if self.drawn is None else 2)
+        tol, more = (self.gap / 10, 300) if self.drawn is None else (self.gap / 2, 32)
 
         def brief(start: Start) -> Run:
             self.tell(f"searching, run {len(self.runs) + 1}")
-            return Run(problem, start).advance(min(effort.passes, self.max_passes), tol)
+            passes = effort.passes + (0 if start.seed is None else problem.algorithm.warm_up)
+            return Run(problem, start).advance(min(passes, self.max_passes), tol)
 
         runs = parallel_map(brief, starts)
         self.runs += runs
@@ -175,25 +191,28 @@ class Search:
                 and (run.status == Status.CONVERGED or effort.passes < 20)
             ):
                 continue
-            if run.sound(n) and run.advance(min(300 if self.drawn is None else 40, self.max_passes), tol).sound(n):
+            if run.sound(n) and run.advance(min(run.passes + more, self.max_passes), tol).sound(n):
                 seen.append(run.objective)
                 sound.append(run)
             else:
                 self.n_discarded += 1
         return sorted(sound, key=lambda run: -run.objective)
 
-    def _improve(self, leaders: list[Run], effort: Effort, rounds: int | None = None) -> list[Run]:
+    def _improve(self, leaders: list[Run], effort: Effort, rounds: int) -> list[Run]:
         """Rounds of moves from the best run, until `effort.patience` of them in a row find nothing better."""
         k = self.problem.n_components
+        patience = effort.patience * (2 if self.hard and not self.drawn else 1)
         at_once, failures, moves = max(1, k // 8), 0, None
-        for _ in range(rounds or 8 + k):
+        for _ in range(rounds):
             best = leaders[0] if leaders else None
             base = best or max(self.runs, key=lambda run: run.objective)
-            if failures == effort.patience or not np.isfinite(base.objective):
+            if failures == patience or not np.isfinite(base.objective):
                 break
             moves = moves or Moves(self.points, self.sample.describe(base.x), k)
-            proposals = [] if failures else [moves.guided(at_once), moves.guided(1, skip=at_once == 1)]
-            proposals += [moves.random(self.rng) for _ in range(effort.width - len(proposals))]
+            proposals = (
+                [] if failures else [moves.guided(at_once), moves.guided(max(1, at_once // 4), skip=at_once == 1)]
+            )
+            proposals += [moves.random(self.rng) for _ in range(effort.width - len(proposals) - (at_once > 4))]
             found = self._race(self.sample, [self._moved(base.x, move) for move in proposals], effort, best)
             if found and (best is None or found[0].objective > best.objective + self.gap):
                 leaders, failures, moves = [found[0], *leaders], 0, None
@@ -214,17 +233,21 @@ class Search:
         score = problem.score(run.x, low)
         for _ in range(problem.n_components - 1):
             worst = score.worst_rows
-            if not (score.worst_log_probs < surprising).any():
+            at_stake = (low - score.worst_log_probs) @ data.weights[worst] / data.total_weight
+            if not (score.worst_log_probs < surprising).any() or at_stake < 3 * self.negligible:
                 break
             # The worst rows stand for themselves, and the sample for all the others.
             rest = ~np.isin(self.drawn[0], worst)
             counts = self.drawn[1][rest]
             weights = data.weights[worst] * (counts.sum() / data.total_weight)
             enriched = problem.on(Dataset.of(data.x[np.r_[worst, self.drawn[0][rest]]], np.r_[weights, counts]))
-            moves = Moves(Points(enriched.data), enriched.describe(run.x), problem.n_components)
+            moves = Moves(
+                Points(enriched.data, problem.model.euclidean), enriched.describe(run.x), problem.n_components
+            )
             seeds = [(0, 0), (0, min(len(worst), 32) - 1), (1, int(self.rng.integers(len(worst))))]
             starts = [self._moved(run.x, moves.adopt(rank, row)) for rank, row in seeds]
-            found = self._race(enriched, starts, QUICK, None, data.n_effective)
+            here = Run(enriched, Start(run.x)).advance(QUICK.passes, self.gap / 2) if run.sound() else None
+            found = self._race(enriched, starts, QUICK, here, data.n_effective)
             if not found or (better := self._better(run, found[0].x, finish)) is run:
                 break
             run, score = better, problem.score(better.x, low)

@@ -1,30 +1,35 @@
 """Ways to partition rows for a first M-step. All of this is NumPy: it runs on small samples and compiles nothing."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from latentkit.data.dataset import Dataset
+from latentkit.engine import hierarchy
 
+LARGEST_TREE = 2048  # rows; a tree needs all their distances
 WIDEST_WHITENED = 64  # columns; past this, whitening costs too much and mostly amplifies noise
 
 
 class Points:
-    """Rows as points in a space where distance does not depend on the columns' units."""
+    """Rows as points. Distance does not depend on the columns' units, unless the model is `euclidean`."""
 
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: Dataset, euclidean: bool) -> None:
+        self.euclidean = euclidean
         self.weights = data.weights.astype(np.float64)
         self.centred = data.x - self.weights @ data.x / self.weights.sum()
 
     @cached_property
     def standardised(self) -> np.ndarray:
+        if self.euclidean:
+            return self.centred
         spread = np.sqrt(self.weights @ self.centred**2 / self.weights.sum())
         return self.centred / np.where(spread > 0, spread, 1)
 
     @cached_property
     def whitened(self) -> np.ndarray:
-        return self.standardised @ whitener(self.standardised, self.weights)
+        return self.centred if self.euclidean else self.standardised @ whitener(self.standardised, self.weights)
 
 
 def whitener(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -40,16 +45,21 @@ def whitener(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def nearest(z: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    scores = z @ centres.T
-    scores -= (centres**2).sum(axis=1) / 2
-    return scores.argmax(axis=1)
+    labels, halves = np.empty(len(z), int), (centres**2).sum(axis=1) / 2
+    step = max(64, 2**16 // len(centres))
+    for start in range(0, len(z), step):
+        scores = z[start : start + step] @ centres.T
+        scores -= halves
+        scores.argmax(axis=1, out=labels[start : start + step])
+    return labels
 
 
 def totals(z: np.ndarray, weights: np.ndarray, labels: np.ndarray, k: int) -> np.ndarray:
     """The weighted sum of each label's rows."""
-    from_rows = np.zeros((k, len(z)))
-    from_rows[labels, np.arange(len(z))] = weights
-    return from_rows @ z
+    d = z.shape[1]
+    return np.bincount((labels[:, None] * d + np.arange(d)).ravel(), (z * weights[:, None]).ravel(), k * d).reshape(
+        k, d
+    )
 
 
 def centres_of(z: np.ndarray, weights: np.ndarray, labels: np.ndarray, k: int) -> np.ndarray:
@@ -103,12 +113,22 @@ def _random_labels(points: Points, k: int, rng: np.random.Generator) -> np.ndarr
     return rng.integers(k, size=len(points.weights))
 
 
+def _hierarchical(method: str, points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
+    """A cut of the tree of a sample of the rows. The others follow their nearest sampled row."""
+    z, size = points.standardised, max(LARGEST_TREE, 2 * k)
+    if len(z) <= size:
+        return hierarchy.cut(method, z, k)
+    sample = z[rng.choice(len(z), size, replace=False)]
+    return hierarchy.cut(method, sample, k)[nearest(z, sample)]
+
+
 STARTS: dict[str, Callable[[Points, int, np.random.Generator], np.ndarray]] = {
     "kmeans": _kmeans,
     "kmeans++": _kmeans_plus_plus,
     "whitened": _whitened,
     "random": _random_rows,
     "random-labels": _random_labels,
+    **{method: partial(_hierarchical, method) for method in hierarchy.METHODS},
 }
 
 # The default search cycles through these. The likeliest come first, as large data gets few starts.

@@ -26,19 +26,28 @@ class MixtureStats(NamedTuple):
 
 
 class Mixture(Discrete):
-    """A mixture of `n_components` distributions from one family."""
+    """A mixture of `n_components` distributions from one family. The proportions are estimated, or equal."""
 
     family: Family
     n_components: int
+    equal_proportions: bool
 
-    def __init__(self, family: Family, n_components: int) -> None:
+    def __init__(self, family: Family, n_components: int, equal_proportions: bool = False) -> None:
         if not isinstance(family, Family):
             raise ValueError(f"family must be an instance of Family, such as lk.Gaussian(); got {family!r}.")
-        self.family = family
+        self.family, self.equal_proportions = family, bool(equal_proportions)
         self.n_components = whole_number("n_components", n_components, 1, MAX_COMPONENTS)
 
     def __repr__(self) -> str:
-        return f"Mixture({self.family!r}, {self.n_components})"
+        return f"Mixture({self.family!r}, {self.n_components}{', equal_proportions=True' * self.equal_proportions})"
+
+    @property
+    def measure(self) -> str | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.family.measure
+
+    @property
+    def euclidean(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.family.euclidean
 
     def prepare(self, summary: Summary) -> Self:
         k = self.n_components
@@ -73,7 +82,8 @@ class Mixture(Discrete):
         return MixtureStats(resp.sum(axis=1), self.family.statistics(params.family, batch, resp))
 
     def m_step(self, params: MixtureParams, stats: MixtureStats) -> MixtureParams:
-        return MixtureParams(jnp.log(stats.mass / stats.mass.sum()), self.family.m_step(params.family, stats.family))
+        log_proportions = params.log_proportions if self.equal_proportions else jnp.log(stats.mass / stats.mass.sum())
+        return MixtureParams(log_proportions, self.family.m_step(params.family, stats.family))
 
     def scales(self, params: MixtureParams) -> MixtureParams:
         """A component's parameters matter by the square root of its proportion, as in the Fisher information."""
@@ -86,9 +96,13 @@ class Mixture(Discrete):
     def proportions(self, params: MixtureParams) -> np.ndarray:
         return np.exp(params.log_proportions)
 
+    def sizes(self, params: MixtureParams) -> np.ndarray:
+        """What components are ordered by."""
+        return self.proportions(params)
+
     def order(self, params: MixtureParams) -> np.ndarray:
         """Largest first. Components whose proportions agree to five digits go by location."""
-        proportions = self.proportions(params)
+        proportions = self.sizes(params)
         by_size = np.argsort(-proportions, kind="stable")
         sizes = proportions[by_size]
         tiers = np.r_[0, np.cumsum(sizes[1:] < (1 - 1e-5) * sizes[:-1])]
@@ -96,7 +110,7 @@ class Mixture(Discrete):
 
     def n_params(self, params: MixtureParams) -> int | None:
         count = self.family.n_params(params.family)
-        return None if count is None else count + self.n_components - 1
+        return None if count is None else count + (0 if self.equal_proportions else self.n_components - 1)
 
     def collapse(self, params: MixtureParams, n: float, summary: Summary) -> Collapse | None:
         return self.family.collapse(params.family, n * self.proportions(params), summary)
@@ -110,7 +124,8 @@ class Mixture(Discrete):
         return {"proportions": self.proportions(params), **self.family.estimates(params.family)}
 
     def from_estimates(self, estimates: Mapping[str, Any], like: MixtureParams) -> MixtureParams:
-        proportions = estimate(estimates, "proportions", (self.n_components,))
+        k = self.n_components
+        proportions = np.full(k, 1 / k) if self.equal_proportions else estimate(estimates, "proportions", (k,))
         if (proportions < 0).any() or abs(proportions.sum() - 1) > 1e-3:
             raise ValueError(f"The proportions must not be negative and must sum to 1, got {proportions.tolist()}.")
         with np.errstate(divide="ignore"):
@@ -118,6 +133,8 @@ class Mixture(Discrete):
         return MixtureParams(log_proportions, self.family.from_estimates(estimates, like.family))
 
     def violation(self, estimates: Estimates) -> str | None:
+        if self.equal_proportions and np.ptp(estimates.get("proportions", 0)) > 1e-3:
+            return "the proportions are not equal"
         return self.family.violation(estimates)
 
     def n_columns(self, estimates: Mapping[str, Any]) -> int | None:

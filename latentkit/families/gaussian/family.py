@@ -28,6 +28,7 @@ class Gaussian(Family):
     structure: Structure
     floors: Any  # the least variance for each column; set by `prepare`
     dtype: str | None  # of the data; set by `prepare`
+    measure = "continuous"
 
     def __init__(self, covariance: str = "full") -> None:
         self.covariance = one_of("covariance", covariance, [*ALIASES, *COVARIANCES])

@@ -88,6 +88,31 @@ class Centred:
         return Moments(self.origin, *stats)
 
 
+class Banded(Centred):
+    """The centred form for hundreds of columns. It goes band by band and so skips a quarter of each product."""
+
+    def __init__(self, params: GaussianParams, dtype: Any) -> None:
+        super().__init__(params, dtype)
+        d = params.means.shape[1]
+        self.bands = [(0, d // 2), (d // 2, d)]  # more bands save more arithmetic, but no more time
+
+    def log_prob(self, x: Float[Array, "n d"]) -> Float[Array, "k n"]:
+        offsets, whiteners = self._offsets(x), self.params.whiteners.astype(self.dtype)
+        parts = (matmul(whiteners[:, a:b, :b], offsets[:, :b]) - self.leftover[:, a:b] for a, b in self.bands)
+        return self.constant.astype(self.dtype)[:, None] - sum((white**2).sum(axis=1) for white in parts) / 2
+
+    def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> tuple[Array, Array, Any]:
+        offsets = self._offsets(x)
+        second = [matmul(offsets[:, :b], (offsets[:, a:b] * resp[:, None]).mT) for a, b in self.bands]
+        return resp.sum(axis=1), (offsets * resp[:, None]).sum(axis=2), second
+
+    def moments(self, stats: Any) -> Moments:
+        mass, first, bands = stats
+        d = first.shape[1]
+        upper = jnp.concatenate([jnp.pad(band, ((0, 0), (0, d - band.shape[1]), (0, 0))) for band in bands], axis=2)
+        return Moments(self.origin, mass, first, jnp.where(np.tri(d, dtype=bool)[None], upper.mT, upper))
+
+
 class Expanded(ABC):
     """Two matrix products a block, on the features z and z_i z_j of z = x - origin.
 
@@ -245,6 +270,8 @@ def general(params: GaussianParams, dtype: Any) -> Form:
     k, d = params.means.shape
     if params.whiteners.ndim == 2:
         return ExpandedDiagonal(params, dtype)
+    if d > 256:
+        return Banded(params, dtype)
     return (Centred if d > min(12 * k, 128) else ExpandedFull)(params, dtype)
 
 

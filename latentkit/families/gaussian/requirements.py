@@ -16,9 +16,7 @@ def check_data(structure: Structure, summary: Summary) -> None:
             f"A Gaussian needs every column to vary, but {summary.names(constant)} "
             f"{'is' if len(constant) == 1 else 'are'} constant. Leave {'it' if len(constant) == 1 else 'them'} out."
         )
-    dtype = summary.x.dtype
-    if len(minute := np.flatnonzero(summary.spreads < 1e6 * np.sqrt(np.finfo(dtype).tiny))):
-        raise ValueError(f"The spread of {summary.names(minute)} is too small to square in {dtype}. Change the units.")
+    check_scale(summary)
     if structure.aligned:
         return
     if n <= d:
@@ -31,6 +29,12 @@ def check_data(structure: Structure, summary: Summary) -> None:
             f"The data's {summary.names(summary.dependent)} are linearly dependent, so every covariance would be "
             "singular. Leave one of them out, or use covariance='diag'."
         )
+
+
+def check_scale(summary: Summary) -> None:
+    dtype, spreads = summary.x.dtype, summary.spreads
+    if len(minute := np.flatnonzero((summary.gaps > 0) & (spreads < 1e6 * np.sqrt(np.finfo(dtype).tiny)))):
+        raise ValueError(f"The spread of {summary.names(minute)} is too small to square in {dtype}. Change the units.")
 
 
 def variances(covariances: np.ndarray) -> np.ndarray:

@@ -1,0 +1,175 @@
+"""Round normal components with one variance: the observation model of K-means and soft K-means."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from latentkit.checks import estimate
+from latentkit.data.summary import Summary
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import Estimates, Family, replace
+from latentkit.engine.rules import mode, sums_by_label
+from latentkit.families.gaussian.collapse import relative_floor
+from latentkit.families.gaussian.forms import FARTHEST, matmul
+from latentkit.families.gaussian.requirements import check_scale
+
+
+class SphericalParams(NamedTuple):
+    means: Any  # k x d
+    log_variance: Any  # k, all equal
+    shares: Any  # k; the share of the rows in each component at the last M-step. It does not enter the density
+
+
+class SphericalStats(NamedTuple):
+    total: Any  # of r (x - origin)
+    mass: Any  # of r
+    error: Any  # of r |x - mean|^2
+
+
+class Spherical(Family):
+    """log p(x) = -|x - mean|^2 / (2 variance) - d log(2 pi variance) / 2. The variance is estimated unless given."""
+
+    variance: Any = None
+    floor: Any = 0.0  # set by `prepare`
+    dtype: str | None = None  # of the data; set by `prepare`
+    measure = "continuous"
+    euclidean = True
+
+    def prepare(self, summary: Summary) -> Self:
+        check_scale(summary)
+        # No tighter than the data's rounding, so that centres on tied values do not score an infinite likelihood.
+        gaps = summary.gaps[summary.gaps > 0]
+        floor = max(gaps.min() ** 2 / 12, (summary.epsilon * summary.spreads.max()) ** 2) if len(gaps) else 1.0
+        variance = None if self.variance is None else np.array(self.variance)
+        return replace(self, variance=variance, floor=np.array(floor), dtype=summary.x.dtype.name)
+
+    def init(self, batch: Batch, n_components: int) -> SphericalParams:
+        xp: Any = np if isinstance(batch.x, np.ndarray) else jnp
+        mean = batch.weights @ batch.x / batch.weights.sum()
+        variance = batch.weights @ ((batch.x - mean[None]) ** 2).mean(axis=1) / batch.weights.sum()
+        variance = xp.maximum(variance, self.floor) if self.variance is None else self.variance
+        ones = xp.ones(n_components)
+        return SphericalParams(ones[:, None] * mean[None], ones * xp.log(variance), ones / n_components)
+
+    def log_prob(self, params: SphericalParams, batch: Batch) -> Float[Array, "k n"]:
+        centres = _Centres(params, batch.x.dtype)
+        return self.log_density(params, centres.squared_distances(batch.x - centres.origin[None]))
+
+    def log_density(self, params: SphericalParams, squared_distances: Array) -> Array:
+        log_variance, dtype = jnp.asarray(params.log_variance)[0], squared_distances.dtype
+        constant = params.means.shape[1] * (log_variance + math.log(2 * math.pi)) / 2
+        return (-jnp.exp(-log_variance) / 2).astype(dtype) * squared_distances - constant.astype(dtype)
+
+    def statistics(self, params: SphericalParams, batch: Batch, resp: Float[Array, "k n"]) -> SphericalStats:
+        centres = _Centres(params, batch.x.dtype)
+        z = batch.x - centres.origin[None]
+        return SphericalStats(matmul(resp, z), resp.sum(axis=1), (resp * centres.squared_distances(z)).sum(axis=1))
+
+    def nearest_statistics(self, params: SphericalParams, batch: Batch, live: Array) -> tuple[SphericalStats, Array]:
+        """`statistics` with each row in its nearest live component, and the rows' squared distances from it."""
+        centres, k = _Centres(params, batch.x.dtype), len(live)
+        z, weights = batch.x - centres.origin[None], batch.weights
+        squared, labels = centres.nearest(z, live)
+        columns = z, jnp.ones_like(squared), squared
+        return SphericalStats(*sums_by_label(columns, weights, labels, k)), squared
+
+    def m_step(self, params: SphericalParams, stats: SphericalStats) -> SphericalParams:
+        """Means are weighted averages. An empty component moves beside the one with the most error, to split it."""
+        (k, d), dtype = params.means.shape, np.dtype(self.dtype or stats.mass.dtype)
+        empty = stats.mass <= 1e-30 * stats.mass.sum()
+        mass = jnp.where(empty, 1, stats.mass)
+        means = _Centres(params, dtype).origin[None] + stats.total / mass[:, None]
+        errors = stats.error - stats.mass * ((means - params.means) ** 2).sum(axis=1)
+        errors = jnp.maximum(errors, relative_floor(float(np.finfo(dtype).eps)) * stats.error)
+
+        worst = (errors == errors.max()) & ~empty
+        worst = worst & (jnp.cumsum(worst) == 1)
+        directions = np.random.default_rng(0).standard_normal((k, d)).astype(means.dtype) / d
+        beside = (worst[:, None] * means).sum(axis=0)[None] + 0.03 * jnp.sqrt(
+            (worst * errors / mass).sum()
+        ) * directions
+        variance = errors.sum() / (d * stats.mass.sum()) if self.variance is None else self.variance
+        log_variance = jnp.log(jnp.maximum(variance, self.floor) if self.variance is None else variance)
+        means = jnp.where(empty[:, None], beside, means)
+        return SphericalParams(means, jnp.full(k, log_variance), stats.mass / stats.mass.sum())
+
+    def distances(self, params: SphericalParams, batch: Batch) -> Float[Array, "k n"]:
+        """From differences, since the root would magnify the expanded form's rounding near a centre."""
+        centres = _Centres(params, batch.x.dtype)
+        return jnp.sqrt(centres.centred(batch.x - centres.origin[None]))
+
+    def scales(self, params: SphericalParams) -> SphericalParams:
+        spreads = jnp.broadcast_to(jnp.exp(-params.log_variance / 2)[:, None], params.means.shape)
+        return SphericalParams(spreads, jnp.ones_like(params.log_variance), jnp.zeros_like(params.shares))
+
+    def n_params(self, params: SphericalParams) -> int:
+        return params.means.size + (self.variance is None)
+
+    def sample(self, params: SphericalParams, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        noise = rng.standard_normal((len(labels), params.means.shape[1]))
+        return params.means[labels] + np.exp(params.log_variance[0] / 2) * noise
+
+    def estimates(self, params: SphericalParams) -> Estimates:
+        variance = np.asarray(np.exp(params.log_variance[0]))
+        return {"shares": np.asarray(params.shares), "means": np.asarray(params.means), "variance": variance}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: SphericalParams) -> SphericalParams:
+        """Only the means are required."""
+        k, d = like.means.shape
+        given = {"shares": np.full(k, 1 / k), "variance": 1.0, **estimates}
+        variance = estimate(given, "variance", ()) if self.variance is None else self.variance
+        if variance <= 0:
+            raise ValueError(f"The variance must be positive, got {variance}.")
+        return SphericalParams(
+            estimate(given, "means", (k, d)), np.full(k, np.log(variance)), estimate(given, "shares", (k,))
+        )
+
+    def n_columns(self, estimates: Mapping[str, Any]) -> int:
+        return estimate(estimates, "means", (None, None)).shape[1]
+
+    def column_axes(self) -> dict[str, tuple[int, ...]]:
+        return {"means": (1,)}
+
+
+class _Centres:
+    """Squared distances to the means from rows z = x - origin: one matrix product, unless that would cancel."""
+
+    def __init__(self, params: SphericalParams, dtype: Any) -> None:
+        means = jnp.asarray(params.means)
+        self.dtype, self.origin = dtype, means.mean(axis=0).astype(dtype)
+        self.offsets = means - self.origin[None]
+        self.norms = (self.offsets**2).sum(axis=1)
+        typical = means.shape[1] * jnp.exp(jnp.asarray(params.log_variance)[0])  # a row's squared distance
+        self.safe = self.norms.max() < FARTHEST[np.dtype(dtype)] * typical
+
+    def centred(self, z: Float[Array, "n d"]) -> Float[Array, "k n"]:
+        return ((z.T[None] - self.offsets.astype(self.dtype)[:, :, None]) ** 2).sum(axis=1)
+
+    def _closeness(self, z: Float[Array, "n d"], live: Any) -> tuple[Float[Array, "k n"], Float[Array, " n"]]:
+        """Two terms whose difference is the squared distance. Only the first depends on the centre."""
+        excluded = jnp.where(live, 0, jnp.inf).astype(self.dtype)[:, None]
+        slopes, constants = (2 * self.offsets).astype(self.dtype), -self.norms.astype(self.dtype)[:, None] - excluded
+        terms = jnp.concatenate([slopes, constants], axis=1)
+
+        def expanded() -> Array:
+            if len(slopes) <= 2 * z.shape[1]:
+                return matmul(slopes, z.T) + constants
+            # With many centres, a column of ones saves a sweep over the product.
+            return matmul(terms, jnp.concatenate([z.T, jnp.ones((1, len(z)), z.dtype)]))
+
+        closeness = lax.cond(self.safe, expanded, lambda: -self.centred(z) - excluded)
+        return closeness, jnp.where(self.safe, (z * z).sum(axis=1), 0)
+
+    def squared_distances(self, z: Float[Array, "n d"]) -> Float[Array, "k n"]:
+        closeness, lengths = self._closeness(z, np.ones(len(self.norms), bool))
+        return lengths[None] - closeness
+
+    def nearest(self, z: Float[Array, "n d"], live: Array) -> tuple[Float[Array, " n"], Int[Array, " n"]]:
+        closeness, lengths = self._closeness(z, live)
+        top, labels = mode(closeness)
+        return lengths - top, labels

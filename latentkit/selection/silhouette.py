@@ -1,0 +1,208 @@
+"""The silhouette (Rousseeuw, 1987), from tiles of Euclidean distances that every labelling of the rows shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from latentkit.checks import whole_number
+from latentkit.data.dataset import Dataset, allocate, as_dataset, check_weights
+from latentkit.data.tables import as_source
+from latentkit.engine.rules import sums_by_label
+from latentkit.engine.runtime import compiled, parallel_map, serial_blas, stop_if_cancelled
+
+ROWS = OTHERS = 128  # a tile of distances
+TILES = 8  # of rows in one compiled call
+MOST_EXACT = 50_000  # rows; past this, a mean is estimated by default
+SAMPLE = 4_000  # rows in that estimate
+MOST_SHARED = 256  # groups, over the labellings that share one computation of the distances
+
+
+@dataclass(frozen=True)
+class MeanSilhouette:
+    value: float
+    standard_error: float  # 0 when exact
+    n_rows: int  # whose silhouettes were computed, each against all rows
+    exact: bool
+
+    def __str__(self) -> str:
+        how = (
+            "exact"
+            if self.exact
+            else f"an estimate from {self.n_rows:,} rows, standard error {self.standard_error:.2g}"
+        )
+        return f"{self.value:.4f} ({how})"
+
+
+def silhouette(data: Any, labels: Any, *, weights: Any = None, columns: Any = None) -> np.ndarray:
+    """Each row's exact silhouette, (b - a) / max(a, b).
+
+    a is the row's mean distance to the rest of its group, and b its least mean distance to another group. A row alone
+    in its group gets 0, and a row with no values NaN. `labels` and `weights` may name columns of a table.
+    """
+    dataset, codes, weights = _read(data, labels, weights, columns)
+    return dataset.restore(_values(dataset.x, weights, [codes], np.arange(dataset.n))[0], np.nan)
+
+
+def mean_silhouette(
+    data: Any, labels: Any, *, weights: Any = None, columns: Any = None, sample: int | None = None, seed: int = 0
+) -> MeanSilhouette:
+    """The weighted mean silhouette: exact up to 50,000 rows, and past that, or with `sample` rows, an estimate."""
+    dataset, codes, weights = _read(data, labels, weights, columns)
+    sample = None if sample is None else whole_number("sample", sample, 2)
+    return mean_silhouettes(dataset.x, weights, [codes], whole_number("seed", seed, 0), sample)[0]
+
+
+def as_codes(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Labels as 0, 1, ..., if they make at least two groups."""
+    try:
+        names, codes = np.unique(labels, return_inverse=True)
+    except TypeError:
+        raise ValueError("The labels are of mixed types, or some are missing.") from None
+    if names.dtype.kind == "f" and np.isnan(names).any():
+        raise ValueError(f"The label of row {np.isnan(labels).argmax()} is missing.")
+    if np.count_nonzero(np.bincount(codes, weights)) < 2:
+        raise ValueError("A silhouette needs at least two groups, but every row is in one cluster.")
+    return codes.astype(np.int32)
+
+
+def mean_silhouettes(
+    x: np.ndarray, weights: np.ndarray, labellings: Sequence[np.ndarray], seed: int, sample: int | None = None
+) -> list[MeanSilhouette]:
+    """For an estimate, rows are drawn within each group of the finest labelling, so that no group is missed."""
+    n, total = len(x), weights.sum()
+    sample = sample or (n if n <= MOST_EXACT else SAMPLE)
+    if sample >= n:
+        means = _values(x, weights, labellings, np.arange(n)) @ weights / total
+        return [MeanSilhouette(float(mean), 0.0, n, True) for mean in means]
+    strata, rng = max(labellings, key=np.max), np.random.default_rng(seed)
+    members = np.split(np.argsort(strata, kind="stable"), np.cumsum(np.bincount(strata))[:-1])
+    members = [rows for rows in members if weights[rows].any()]
+    shares = np.array([weights[rows].sum() for rows in members]) / total
+    draws = [
+        rng.choice(rows, max(2, round(sample * share)), p=weights[rows] / weights[rows].sum())
+        for rows, share in zip(members, shares, strict=True)
+    ]
+    values = np.split(_values(x, weights, labellings, np.concatenate(draws)), np.cumsum(list(map(len, draws)))[:-1], 1)
+    means = shares @ np.array([part.mean(axis=1) for part in values])
+    variances = shares**2 @ np.array([part.var(axis=1, ddof=1) / part.shape[1] for part in values])
+    count = sum(map(len, draws))
+    return [MeanSilhouette(float(m), float(v**0.5), count, False) for m, v in zip(means, variances, strict=True)]
+
+
+def _read(data: Any, labels: Any, weights: Any, columns: Any) -> tuple[Dataset, np.ndarray, np.ndarray]:
+    source = as_source(data, columns, besides=[labels, weights])
+    labels = source.raw(labels) if isinstance(labels, str) else np.asarray(labels)
+    if labels.shape != source.shape[:1]:
+        raise ValueError(f"labels needs one value for each of the {source.shape[0]} rows, got shape {labels.shape}.")
+    weights = np.ones(len(labels)) if weights is None else source.per_row("weights", weights).astype(float)
+    dataset = as_dataset(source, None, np.dtype(np.float64))
+    check_weights(weights, dataset.kept, source)
+    kept = slice(None) if dataset.kept is None else dataset.kept
+    return dataset, as_codes(labels[kept], weights[kept]), weights[kept]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Shape:
+    widths: tuple[int, ...]  # room for each labelling's groups
+    expanded: bool  # whether squared distances may be expanded into a matrix product
+
+
+class _Rows(NamedTuple):
+    z: Any  # rows x columns
+    weights: Any
+    labels: Any  # rows x labellings
+
+
+@serial_blas
+def _values(x: np.ndarray, weights: np.ndarray, labellings: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """Labellings by `rows`: those rows' silhouettes, each against all of `x`."""
+    widths = [-(-(int(codes.max()) + 1) // 4) * 4 for codes in labellings]
+    if len(widths) > 1 and sum(widths) > MOST_SHARED:
+        half = len(widths) // 2
+        return np.vstack([_values(x, weights, part, rows) for part in (labellings[:half], labellings[half:])])
+    n, size = len(x), 2 ** max(12, (len(x) - 1).bit_length())  # a few sizes; only the real tiles are touched
+
+    def padded(values: np.ndarray, dtype: Any) -> np.ndarray:
+        buffer = allocate((size, *values.shape[1:]), dtype, size)[:size]
+        buffer[:n], buffer[n : n + OTHERS] = values, 0
+        return buffer
+
+    everyone = _Rows(padded(x, float), padded(weights, float), padded(np.stack(labellings, axis=1), np.int32))
+    centre = x.mean(axis=0, dtype=float)
+    shape = _Shape(tuple(widths), all(_expandable(x, centre, codes) for codes in labellings))
+    if shape.expanded:
+        everyone.z[:n] -= centre
+    masses = [np.bincount(codes, weights, width) for codes, width in zip(labellings, widths, strict=True)]
+
+    def some(start: int) -> np.ndarray:
+        stop_if_cancelled()
+        chosen = rows[start : start + step]
+        picks = np.resize(chosen, (TILES, ROWS))
+        counts = np.int32(-(-len(chosen) // ROWS)), np.int32(-(-n // OTHERS))
+        values = _tiles(_Rows(*(part[picks] for part in everyone)), everyone, masses, counts, shape)
+        return np.asarray(values).reshape(-1, len(widths))[: len(chosen)]
+
+    step = ROWS * int(np.clip(2**18 // n, 1, TILES))  # short calls, so that Ctrl-C is answered
+    return np.concatenate(parallel_map(some, range(0, len(rows), step))).T
+
+
+def _expandable(x: np.ndarray, centre: np.ndarray, codes: np.ndarray) -> bool:
+    """Whether every group is wide enough, for the data's extent, to survive the rounding of |a|^2 + |b|^2 - 2 a.b."""
+    sample = slice(None, None, 1 + len(x) // 2**14)
+    z, codes = x[sample] - centre, codes[sample]
+    first = np.zeros(codes.max() + 1, int)
+    first[codes] = np.arange(len(z))
+    squares = np.bincount(codes, ((z - z[first[codes]]) ** 2).sum(axis=1))
+    spreads = squares[squares > 0] / np.bincount(codes)[squares > 0]
+    return bool((z**2).sum(axis=1).max() < 1e6 * spreads.min(initial=np.inf))
+
+
+@compiled
+def _tiles(rows: _Rows, everyone: _Rows, masses: list[Any], counts: tuple[Any, Any], shape: _Shape) -> Any:
+    edges = np.cumsum([0, *shape.widths]).tolist()
+
+    def one_tile(tile: Any, out: Any) -> Any:
+        mine = _Rows(*(part[tile] for part in rows))
+        across, my_norms = -2 * mine.z.T, (mine.z**2).sum(axis=1)
+
+        def add(index: Any, totals: Any) -> Any:
+            others = _Rows(*(lax.dynamic_slice_in_dim(part, index * OTHERS, OTHERS) for part in everyone))
+            if shape.expanded:
+                norms = (others.z**2).sum(axis=1)[:, None] + my_norms[None]
+                squares = norms + others.z @ across
+                # What rounding leaves of a distance of zero would be magnified by the root.
+                squares = jnp.where(squares > 16 * np.finfo(float).eps * norms, squares, 0)
+            else:
+                squares = ((others.z[:, :, None] - mine.z.T[None]) ** 2).sum(axis=1)
+            distances = jnp.sqrt(squares)
+            if len(shape.widths) == 1:
+                return totals + sums_by_label([distances], others.weights, others.labels[:, 0], edges[-1])[0]
+            labelling = np.repeat(np.arange(len(shape.widths)), shape.widths)
+            groups = np.arange(edges[-1]) - np.take(edges, labelling)
+            return (
+                totals + jnp.where(others.labels.T[labelling] == groups[:, None], others.weights[None], 0) @ distances
+            )
+
+        totals = lax.fori_loop(0, counts[1], add, jnp.zeros((edges[-1], ROWS)))
+        values = [
+            _from_totals(totals[edges[i] : edges[i + 1]], mass, mine.labels[:, i], mine.weights)
+            for i, mass in enumerate(masses)
+        ]
+        return out.at[tile].set(jnp.stack(values, axis=1))
+
+    return lax.fori_loop(0, counts[0], one_tile, jnp.zeros((TILES, ROWS, len(masses))))
+
+
+def _from_totals(totals: Any, mass: Any, labels: Any, weights: Any) -> Any:
+    """From each row's weighted sum of distances to each group. Of a row of weight 3, two repeats count as others."""
+    own = jnp.arange(len(mass))[:, None] == labels[None]
+    company = mass[labels] - jnp.minimum(weights, 1)
+    a = jnp.where(own, totals, 0).sum(axis=0) / company
+    b = jnp.where(own | (mass == 0)[:, None], jnp.inf, totals / mass[:, None]).min(axis=0)
+    return jnp.where((company > 1e-12 * mass[labels]) & (jnp.maximum(a, b) > 0), (b - a) / jnp.maximum(a, b), 0)

@@ -20,18 +20,20 @@ def timed(work: Callable[[], Any], repeats: int = 3, seconds: float = 6.0) -> tu
     return min(times), result
 
 
-def per_pass(fit: Callable[[int], Any], seconds: float = 1.0) -> float:
+def per_pass(fit: Callable[[int], Any], seconds: float = 1.0, most: int = 200) -> float:
     """The time of a pass: the difference between two fits of different lengths, the longer lasting about `seconds`."""
     fit(1)
     short = timed(lambda: fit(1))[0]
-    extra = max(3, min(200, int(2 * seconds / short)))
+    extra = max(3, min(most, int(2 * seconds / short)))
     return (timed(lambda: fit(1 + extra))[0] - short) / extra
 
 
-def fresh(code: str) -> str:
+def fresh(code: str, timeout: float | None = None) -> str:
     """The output of `code` in a new Python process."""
     command = [sys.executable, "-W", "ignore", "-c", code]
-    return subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parent).stdout
+    return subprocess.run(
+        command, capture_output=True, text=True, check=True, cwd=Path(__file__).parent, timeout=timeout
+    ).stdout
 
 
 def installed(module: str) -> bool:

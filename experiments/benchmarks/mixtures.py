@@ -1,6 +1,7 @@
 """Gaussian mixtures against scikit-learn, pomegranate, gmmx and mclust."""
 
 import statistics
+import subprocess
 from functools import partial
 
 import numpy as np
@@ -53,19 +54,19 @@ def passes(seed: int) -> None:
 
 
 def float32(seed: int) -> None:
-    others = {"sklearn": peers.sklearn_passes, "pomegranate": peers.pomegranate_passes, "gmmx": peers.gmmx_passes}
     header("A pass, float32", "Data", "latentkit", "scikit-learn", "pomegranate", "gmmx", "Faster than the fastest by")
     for shape in LISTED:
-        x = clusters(shape, seed).astype(np.float32)
-        ours, cells, best = per_pass(peers.latentkit_passes(x, shape)), [], np.inf
-        for name, peer in others.items():
+        # A process each: gmmx can deadlock in a batched factorisation under JAX 0.10.
+        code = "from measure import *; from peers import *; from workloads import *; "
+        code += f"s = {shape!r}; print(per_pass(%s_passes(clusters(s, {seed}).astype('float32'), s)))"
+        cells, seconds = [], []
+        for name in ("latentkit", "sklearn", "pomegranate", "gmmx"):
             try:
-                seconds = per_pass(peer(x, shape)) if installed(name) else np.inf
-                cells.append("skipped" if seconds == np.inf else duration(seconds))
-                best = min(best, seconds)
-            except (ValueError, RuntimeError) as error:
-                cells.append(f"failed ({type(error).__name__})")
-        row(shape, duration(ours), *cells, times(best / ours))
+                seconds.append(float(fresh(code % name, timeout=45)) if installed(name) else np.inf)
+                cells.append("skipped" if seconds[-1] == np.inf else duration(seconds[-1]))
+            except subprocess.TimeoutExpired:
+                cells.append("over 45 s, or hung")
+        row(shape, *cells, times(min(seconds[1:]) / seconds[0]))
 
 
 def fits(seed: int) -> None:

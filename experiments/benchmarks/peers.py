@@ -78,6 +78,34 @@ def gmmx_passes(x: np.ndarray, shape: Shape) -> Passes:
     return lambda passes: jax.block_until_ready(EMFitter(max_iter=passes, tol=-1.0).fit(x=data, gmm=model).gmm)
 
 
+def latentkit_lloyd(x: np.ndarray, shape: Shape) -> Passes:
+    settings = {"init": {"means": _start(x, shape)}, "algorithm": lk.EM(), "tol": 0, "dtype": x.dtype}
+
+    def run(passes: int) -> None:
+        fit = lk.fit(lk.KMeans(shape.k), x, max_passes=passes, **settings)
+        assert fit.n_passes == passes, fit.message
+
+    return run
+
+
+def sklearn_lloyd(x: np.ndarray, shape: Shape) -> Passes:
+    from sklearn.cluster import KMeans
+
+    def run(passes: int) -> None:
+        assert KMeans(shape.k, init=_start(x, shape), n_init=1, tol=0, max_iter=passes).fit(x).n_iter_ == passes
+
+    return run
+
+
+def faiss_lloyd(x: np.ndarray, shape: Shape) -> Passes:
+    """On all rows: by default faiss would sample 256 for each centre."""
+    import faiss
+
+    return lambda passes: faiss.Kmeans(shape.d, shape.k, niter=passes, max_points_per_centroid=len(x)).train(
+        x, init_centroids=_start(x, shape)
+    )
+
+
 def mclust_sweep(x: np.ndarray, repeats: int) -> tuple[float, float] | None:
     """The least time of `mclustBIC` with its defaults, and its best BIC, lower being better. None without mclust."""
     if shutil.which("Rscript") is None:

@@ -5,13 +5,21 @@ import platform
 import warnings
 from importlib import metadata
 
+import clustering
 import mixtures
 from measure import installed
 
 from latentkit.engine.runtime import N_THREADS
 
-SECTIONS = {section.__name__: section for section in mixtures.SECTIONS}
-PACKAGES = {"jax": "jax", "numpy": "numpy", "sklearn": "scikit-learn", "pomegranate": "pomegranate", "gmmx": "gmmx"}
+SECTIONS = {section.__name__: section for section in [*mixtures.SECTIONS, *clustering.SECTIONS]}
+PACKAGES = {
+    "jax": "jax",
+    "numpy": "numpy",
+    "sklearn": "scikit-learn",
+    "pomegranate": "pomegranate",
+    "gmmx": "gmmx",
+    "faiss": "faiss-cpu",
+}
 
 
 def main() -> None:

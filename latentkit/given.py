@@ -14,7 +14,10 @@ from latentkit.result import Fit
 
 def given_start(problem: Problem, init: Any) -> Start:
     if isinstance(init, Fit):
-        return _from_estimates(problem, _in_column_order(init, problem.data.columns))
+        ours = problem.model.estimates(problem.layout.unravel(problem.blank))
+        theirs = _in_column_order(init, problem.data.columns)
+        # A fit of another model lends what the two have in common, such as the means.
+        return _from_estimates(problem, {name: theirs[name] for name in ours if name in theirs} or theirs)
     if isinstance(init, Mapping):
         return _from_estimates(problem, init)
     if not isinstance(problem.model, Discrete):

@@ -140,7 +140,7 @@ def test_soft_kmeans_tends_to_kmeans_as_the_stiffness_grows():
     soft = [lk.fit(lk.SoftKMeans(3, beta), X, init={"means": hard.estimates["means"]}) for beta in (0.5, 5, 1e4, 1e12)]
     gaps = [np.abs(fit.estimates["means"] - hard.estimates["means"]).max() for fit in soft]
     assert gaps[0] > gaps[1] > 1e-6 > max(gaps[2:])
-    assert "Only 1 of the centres" in lk.fit(lk.SoftKMeans(3, 0.01), X).message
+    assert "has 1 distinct component." in lk.fit(lk.SoftKMeans(3, 0.01), X).message
 
 
 @pytest.mark.parametrize("model", [lk.KMeans(3), lk.SoftKMeans(3), lk.SoftKMeans(3, 2.0)], ids=repr)
@@ -172,6 +172,18 @@ def test_annealing_ascends_and_ends_at_a_maximum_of_the_likelihood(n):
     fit = lk.fit(model, x, init=labels, algorithm=lk.AnnealedEM())
     assert np.diff(fit.history).min() > -1e-6
     assert fit.log_likelihood == pytest.approx(lk.fit(model, x, init=labels).log_likelihood, abs=0.01)
+
+
+def test_components_that_annealing_merged_are_pointed_out():
+    fit = lk.fit(lk.GaussianMixture(3), X, algorithm=lk.AnnealedEM(temperature=50), n_starts=1)
+    assert "coincide" in fit.message
+    assert "coincide" not in lk.fit(lk.GaussianMixture(3), X).message
+
+
+def test_a_fit_of_one_model_starts_another():
+    hard = lk.fit(lk.KMeans(3), X)
+    for model in (lk.SoftKMeans(3), lk.GaussianMixture(3)):
+        assert (lk.fit(model, X, init=hard).predict(X) == hard.predict(X)).mean() > 0.9
 
 
 def test_stochastic_em_draws_from_the_posterior():

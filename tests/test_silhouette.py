@@ -56,7 +56,10 @@ def test_a_weight_is_a_repeat():
 
 def test_labels_by_column_name_and_empty_rows():
     table = pd.DataFrame(np.r_[X, [[np.nan] * 3]]).assign(group=[*map(str, LABELS), "0"])
-    np.testing.assert_allclose(lk.silhouette(table, "group"), [*by_definition(X, LABELS), np.nan], atol=1e-12)
+    for labels in ("group", table["group"]):
+        np.testing.assert_allclose(lk.silhouette(table, labels), [*by_definition(X, LABELS), np.nan], atol=1e-12)
+    with pytest.raises(ValueError, match="label of row 10 is missing"):
+        lk.silhouette(np.r_[X[:3] * np.nan, X[3:]], np.where(np.arange(700) == 10, np.nan, LABELS))
 
 
 def test_the_estimate_is_labelled_and_its_standard_error_is_honest():

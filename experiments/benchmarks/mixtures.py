@@ -29,6 +29,7 @@ OTHERS = [
 FITS = [
     Shape(100_000, 2, 3, apart=8),
     Shape(100_000, 2, 5),
+    Shape(150_000, 1, 7),  # groups that overlap almost wholly
     Shape(100_000, 8, 8, apart=1),
     Shape(150_000, 20, 10, "diag", apart=1),
     Shape(200_000, 5, 6, "tied"),

@@ -196,6 +196,10 @@ class Family(Part):
         """The first component that is not to be trusted, given the rows that each one holds."""
         return None
 
+    def signatures(self, params: Params) -> np.ndarray | None:
+        """A row of unit-free numbers for each component, so that components which coincide can be pointed out."""
+        return None
+
     def locations(self, params: Params) -> np.ndarray:
         """A row of numbers for each component, to order those of equal size."""
         first = jax.tree.leaves(params)[0]

@@ -32,7 +32,7 @@ class SearchReport:
     n_improved: int = 0  # rounds of moves that found a better optimum
     n_discarded: int = 0  # leading runs that collapsed or failed
     n_passes: int = 0  # over the rows searched
-    n_rows: int = 0  # searched
+    n_rows: int = 0  # in the largest sample searched
 
 
 class Effort(NamedTuple):
@@ -93,7 +93,7 @@ class Search:
         )
         discrete = isinstance(self.problem.model, Discrete)
         single = n_starts == 1 or (discrete and self.problem.n_components == 1)
-        n_starts = 1 if single else n_starts or (1 if kind in hierarchy.METHODS else effort.width)
+        n_starts = 1 if single or kind in hierarchy.METHODS else n_starts or effort.width
         kinds = VARIED if kind is None else (kind,)
         starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts)]
         if single:
@@ -224,8 +224,7 @@ class Search:
     def _rescue(self, run: Run, finish: Finish) -> tuple[Run, Score]:
         """While some rows are far worse fitted than a light tail allows, try moving a component to them."""
         problem, data = self.problem, self.problem.data
-        if self.drawn is None:
-            return run, problem.score(run.x)
+        assert self.drawn is not None
         sampled = np.sort(self.sample.describe(run.x).log_prob)
         low, high = sampled[len(sampled) // 100], sampled[len(sampled) // 10]
         # In a light tail, each tenfold fall in probability costs about another (high - low) of log density.

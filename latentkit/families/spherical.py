@@ -52,9 +52,12 @@ class Spherical(Family):
         xp: Any = np if isinstance(batch.x, np.ndarray) else jnp
         mean = batch.weights @ batch.x / batch.weights.sum()
         variance = batch.weights @ ((batch.x - mean[None]) ** 2).mean(axis=1) / batch.weights.sum()
-        variance = xp.maximum(variance, self.floor) if self.variance is None else self.variance
+        variance = self._variance(variance, xp)
         ones = xp.ones(n_components)
         return SphericalParams(ones[:, None] * mean[None], ones * xp.log(variance), ones / n_components)
+
+    def _variance(self, estimated: Any, xp: Any) -> Any:
+        return xp.maximum(estimated, self.floor) if self.variance is None else self.variance
 
     def log_prob(self, params: SphericalParams, batch: Batch) -> Float[Array, "k n"]:
         centres = _Centres(params, batch.x.dtype)
@@ -93,8 +96,7 @@ class Spherical(Family):
         beside = (worst[:, None] * means).sum(axis=0)[None] + 0.03 * jnp.sqrt(
             (worst * errors / mass).sum()
         ) * directions
-        variance = errors.sum() / (d * stats.mass.sum()) if self.variance is None else self.variance
-        log_variance = jnp.log(jnp.maximum(variance, self.floor) if self.variance is None else variance)
+        log_variance = jnp.log(self._variance(errors.sum() / (d * stats.mass.sum()), jnp))
         means = jnp.where(empty[:, None], beside, means)
         return SphericalParams(means, jnp.full(k, log_variance), stats.mass / stats.mass.sum())
 
@@ -106,6 +108,9 @@ class Spherical(Family):
     def scales(self, params: SphericalParams) -> SphericalParams:
         spreads = jnp.broadcast_to(jnp.exp(-params.log_variance / 2)[:, None], params.means.shape)
         return SphericalParams(spreads, jnp.ones_like(params.log_variance), jnp.zeros_like(params.shares))
+
+    def signatures(self, params: SphericalParams) -> np.ndarray:
+        return params.means * np.exp(-params.log_variance[0] / 2)
 
     def n_params(self, params: SphericalParams) -> int:
         return params.means.size + (self.variance is None)
@@ -123,8 +128,10 @@ class Spherical(Family):
         k, d = like.means.shape
         given = {"shares": np.full(k, 1 / k), "variance": 1.0, **estimates}
         variance = estimate(given, "variance", ()) if self.variance is None else self.variance
-        if variance <= 0:
-            raise ValueError(f"The variance must be positive, got {variance}.")
+        if variance <= 0 or (estimate(given, "shares", (k,)) < 0).any():
+            raise ValueError(
+                f"The variance must be positive and no share negative, got {variance} and {given['shares']}."
+            )
         return SphericalParams(
             estimate(given, "means", (k, d)), np.full(k, np.log(variance)), estimate(given, "shares", (k,))
         )

@@ -65,6 +65,7 @@ class KMeans(_CentreModel):
         (k, d), log_variance = params.family.means.shape, float(params.family.log_variance[0])
         constant = n * (math.log(k) + d * (log_variance + math.log(2 * math.pi)) / 2)
         standardised = -2 * (hard_log_likelihood + constant)
+        # The subtraction leaves rounding of about this size when every row is on its centre.
         return math.exp(log_variance) * standardised if standardised > 1e-11 * n * d else 0.0
 
 
@@ -102,10 +103,3 @@ class SoftKMeans(_CentreModel):
     def violation(self, estimates: Estimates) -> str | None:
         same = self.stiffness is None or math.isclose(estimates["stiffness"], self.stiffness)
         return None if same else f"the stiffness is not {self.stiffness:g}"
-
-    def remark(self, params: MixtureParams) -> str | None:
-        from scipy.spatial import KDTree
-
-        means, spread = params.family.means, math.exp(params.family.log_variance[0] / 2)
-        merged = len({j for _, j in KDTree(means).query_pairs(0.02 * spread)})
-        return f"Only {len(means) - merged} of the centres are distinct at this stiffness." if merged else None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from latentkit.checks import estimate, whole_number
+from latentkit.checks import counted, estimate, whole_number
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import MAX_COMPONENTS, Collapse, Discrete, Estimates, Family, replace
@@ -53,7 +53,7 @@ class Mixture(Discrete):
         k = self.n_components
         if (distinct := summary.distinct_rows(k)) < k:
             raise ValueError(
-                f"{k} components were asked for, but the data has only {distinct} distinct rows. "
+                f"{k} components were asked for, but the data has only {counted(distinct, 'distinct row')}. "
                 "Use fewer components or more data."
             )
         return replace(self, family=self.family.prepare(summary))
@@ -114,6 +114,18 @@ class Mixture(Discrete):
 
     def collapse(self, params: MixtureParams, n: float, summary: Summary) -> Collapse | None:
         return self.family.collapse(params.family, n * self.proportions(params), summary)
+
+    def remark(self, params: MixtureParams) -> str | None:
+        """Components that coincide are a fixed point of EM, though seldom a maximum."""
+        signatures = self.family.signatures(params.family)
+        if signatures is None:
+            return None
+        # Along a direction that favours no column, components that coincide are neighbours.
+        signatures = signatures[np.argsort(signatures @ np.sqrt(np.arange(2, 2 + signatures.shape[1])))]
+        distinct = 1 + np.count_nonzero(np.abs(np.diff(signatures, axis=0)).max(axis=1) > 0.01)
+        if distinct == len(signatures):
+            return None
+        return f"Some components coincide: the fit has {counted(int(distinct), 'distinct component')}."
 
     def sample(self, params: MixtureParams, rng: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
         proportions = self.proportions(params)

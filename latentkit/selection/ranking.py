@@ -140,6 +140,10 @@ class Selection:
             text.append(
                 f"Silhouettes are estimates from a sample of the rows, with standard errors up to {max(errors):.2g}."
             )
+        if name != "silhouette" and getattr(self.best.model, "equal_proportions", False):
+            text.append(
+                "The winner assumes equal proportions, which favours splitting a large group. See the silhouette."
+            )
         for status in [*Status, "failed"]:
             if group := [row for row in records if row["status"] == status and row["reason"]]:
                 what = "without a score" if status == Status.CONVERGED else f"with status {status}"

@@ -11,7 +11,7 @@ from jax import lax
 
 from latentkit.checks import whole_number
 from latentkit.data.dataset import Dataset, allocate, as_dataset, check_weights
-from latentkit.data.tables import as_source
+from latentkit.data.tables import as_source, is_table
 from latentkit.engine.rules import sums_by_label
 from latentkit.engine.runtime import compiled, parallel_map, serial_blas, stop_if_cancelled
 
@@ -60,11 +60,9 @@ def mean_silhouette(
 def as_codes(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Labels as 0, 1, ..., if they make at least two groups."""
     try:
-        names, codes = np.unique(labels, return_inverse=True)
+        codes = np.unique(labels, return_inverse=True)[1]
     except TypeError:
-        raise ValueError("The labels are of mixed types, or some are missing.") from None
-    if names.dtype.kind == "f" and np.isnan(names).any():
-        raise ValueError(f"The label of row {np.isnan(labels).argmax()} is missing.")
+        raise ValueError("The labels are of mixed types.") from None
     if np.count_nonzero(np.bincount(codes, weights)) < 2:
         raise ValueError("A silhouette needs at least two groups, but every row is in one cluster.")
     return codes.astype(np.int32)
@@ -76,7 +74,7 @@ def mean_silhouettes(
     """For an estimate, rows are drawn within each group of the finest labelling, so that no group is missed."""
     n, total = len(x), weights.sum()
     sample = sample or (n if n <= MOST_EXACT else SAMPLE)
-    if sample >= n:
+    if sample + 2 * max(map(np.max, labellings)) + 2 >= n:  # each group adds up to two draws
         means = _values(x, weights, labellings, np.arange(n)) @ weights / total
         return [MeanSilhouette(float(mean), 0.0, n, True) for mean in means]
     strata, rng = max(labellings, key=np.max), np.random.default_rng(seed)
@@ -95,15 +93,29 @@ def mean_silhouettes(
 
 
 def _read(data: Any, labels: Any, weights: Any, columns: Any) -> tuple[Dataset, np.ndarray, np.ndarray]:
-    source = as_source(data, columns, besides=[labels, weights])
+    # A series taken from the table, like a name, stands for a column that is not a measurement.
+    source = as_source(data, columns, besides=[_column_of(data, values) for values in (labels, weights)])
     labels = source.raw(labels) if isinstance(labels, str) else np.asarray(labels)
     if labels.shape != source.shape[:1]:
         raise ValueError(f"labels needs one value for each of the {source.shape[0]} rows, got shape {labels.shape}.")
     weights = np.ones(len(labels)) if weights is None else source.per_row("weights", weights).astype(float)
     dataset = as_dataset(source, None, np.dtype(np.float64))
     check_weights(weights, dataset.kept, source)
+    if labels.dtype.kind in "fO":
+        import pandas as pd
+
+        for row in np.flatnonzero(pd.isna(labels) & (True if dataset.kept is None else dataset.kept))[:1]:
+            raise ValueError(f"The label of {source.place(row)} is missing.")
+    if not weights.any():
+        raise ValueError("Every weight is zero.")
     kept = slice(None) if dataset.kept is None else dataset.kept
     return dataset, as_codes(labels[kept], weights[kept]), weights[kept]
+
+
+def _column_of(data: Any, values: Any) -> Any:
+    name = getattr(values, "name", None)
+    same = is_table(data) and name in getattr(data, "columns", ()) and values.equals(data[name])
+    return str(name) if same else values
 
 
 @jax.tree_util.register_static

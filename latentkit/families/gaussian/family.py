@@ -105,6 +105,13 @@ class Gaussian(Family):
         spreads = 1 / precisions if self.structure.aligned else (1 / precisions)[:, None]
         return GaussianParams(precisions, jnp.broadcast_to(spreads, params.whiteners.shape))
 
+    def signatures(self, params: GaussianParams) -> np.ndarray:
+        precisions = forms.precision_diagonal(params.whiteners)
+        scaled = params.whiteners / np.sqrt(precisions.max(axis=0))
+        return np.c_[
+            params.means * np.sqrt(precisions.max(axis=0)), np.log(precisions), scaled.reshape(len(scaled), -1)
+        ]
+
     def n_params(self, params: GaussianParams) -> int:
         k, d = params.means.shape
         return k * d + self.structure.n_params(k, d)

@@ -8,6 +8,7 @@ from sklearn.metrics import silhouette_samples
 from support import blobs, expected, needs_reference, reference_data
 
 import latentkit as lk
+from latentkit.selection.silhouette import mean_silhouettes
 
 X, LABELS = blobs(700, 3, 4, apart=3)
 
@@ -28,6 +29,13 @@ def test_against_r(name):
 )
 def test_against_the_definition(labels):
     np.testing.assert_allclose(lk.silhouette(X, labels), by_definition(X, labels), atol=1e-12)
+
+
+def test_unrelated_labellings_give_what_each_gives_alone():
+    x, rng = blobs(3000, 3, 4)[0], np.random.default_rng(0)
+    labellings = [rng.integers(k, size=3000) for k in (2, 30, 5, 40, 17)]
+    together = [mean.value for mean in mean_silhouettes(x, np.ones(3000), labellings, 0)]
+    np.testing.assert_allclose(together, [by_definition(x, labels).mean() for labels in labellings], atol=1e-12)
 
 
 def test_a_row_alone_gets_zero_and_one_cluster_is_an_error():

@@ -25,7 +25,11 @@ def per_pass(fit: Callable[[int], Any], seconds: float = 1.0, most: int = 200) -
     fit(1)
     short = timed(lambda: fit(1))[0]
     extra = max(3, min(most, int(2 * seconds / short)))
-    return (timed(lambda: fit(1 + extra))[0] - short) / extra
+    difference = timed(lambda: fit(1 + extra), 2)[0] - short
+    if difference < short and extra < most:  # too few passes to stand out from the cost of setting up
+        extra = min(most, 10 * extra)
+        difference = timed(lambda: fit(1 + extra), 2)[0] - short
+    return difference / extra
 
 
 def fresh(code: str, timeout: float | None = None) -> str:

@@ -1,7 +1,6 @@
 """Rules that turn log p(row, component) into responsibilities: the first half of a discrete E-step."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -109,18 +108,12 @@ def one_hot(labels: Int[Array, " n"], like: Float[Array, "k n"]) -> Float[Array,
     return (lax.broadcasted_iota(labels.dtype, like.shape, 0) == labels[None]).astype(like.dtype)
 
 
-def sums_by_label(
-    values: Sequence[Float[Array, "n ..."]], weights: Float[Array, " n"], labels: Int[Array, " n"], k: int
-) -> list[Float[Array, "k ..."]]:
-    """For each array, the weighted sum of each label's rows. One scatter for each is faster than one for all."""
-    return [
-        jnp.zeros((k, *part.shape[1:]), part.dtype)
-        .at[labels]
-        .add(
-            part * jnp.expand_dims(weights, range(1, part.ndim)), mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        for part in values
-    ]
+def add_by_label(
+    sums: Float[Array, "k ..."], values: Float[Array, "n ..."], weights: Float[Array, " n"], labels: Int[Array, " n"]
+) -> Float[Array, "k ..."]:
+    """`sums` plus the weighted values of each label's rows."""
+    weighted = values * jnp.expand_dims(weights, range(1, values.ndim))
+    return sums.at[labels].add(weighted, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _log(total: Float[Array, " n"]) -> Float[Array, " n"]:

@@ -13,7 +13,7 @@ from latentkit.checks import estimate
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Estimates, Family, replace
-from latentkit.engine.rules import mode, sums_by_label
+from latentkit.engine.rules import add_by_label, mode
 from latentkit.families.gaussian.collapse import relative_floor
 from latentkit.families.gaussian.forms import FARTHEST, matmul
 from latentkit.families.gaussian.requirements import check_scale
@@ -78,8 +78,9 @@ class Spherical(Family):
         centres, k = _Centres(params, batch.x.dtype), len(live)
         z, weights = batch.x - centres.origin[None], batch.weights
         squared, labels = centres.nearest(z, live)
-        columns = z, jnp.ones_like(squared), squared
-        return SphericalStats(*sums_by_label(columns, weights, labels, k)), squared
+        parts = z, jnp.ones_like(squared), squared  # a scatter for each is faster than one for all
+        sums = (add_by_label(jnp.zeros((k, *part.shape[1:]), z.dtype), part, weights, labels) for part in parts)
+        return SphericalStats(*sums), squared
 
     def m_step(self, params: SphericalParams, stats: SphericalStats) -> SphericalParams:
         """Means are weighted averages. An empty component moves beside the one with the most error, to split it."""

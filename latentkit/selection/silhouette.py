@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +13,14 @@ from jax import lax
 from latentkit.checks import whole_number
 from latentkit.data.dataset import Dataset, allocate, as_dataset, check_weights
 from latentkit.data.tables import as_source, is_table
-from latentkit.engine.rules import sums_by_label
+from latentkit.engine.rules import add_by_label
 from latentkit.engine.runtime import compiled, parallel_map, serial_blas, stop_if_cancelled
 
 ROWS = OTHERS = 128  # a tile of distances
 TILES = 8  # of rows in one compiled call
 MOST_EXACT = 50_000  # rows; past this, a mean is estimated by default
 SAMPLE = 4_000  # rows in that estimate
-MOST_SHARED = 256  # groups, over the labellings that share one computation of the distances
+MOST_CELLS = 2048  # combinations of labels, among the labellings that share one computation of the distances
 
 
 @dataclass(frozen=True)
@@ -120,48 +121,59 @@ def _column_of(data: Any, values: Any) -> Any:
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _Shape:
-    widths: tuple[int, ...]  # room for each labelling's groups
+class _Form:
     expanded: bool  # whether squared distances may be expanded into a matrix product
 
 
 class _Rows(NamedTuple):
     z: Any  # rows x columns
     weights: Any
-    labels: Any  # rows x labellings
+    cells: Any  # each row's combination of labels
 
 
 @serial_blas
 def _values(x: np.ndarray, weights: np.ndarray, labellings: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """Labellings by `rows`: those rows' silhouettes, each against all of `x`."""
-    widths = [-(-(int(codes.max()) + 1) // 4) * 4 for codes in labellings]
-    if len(widths) > 1 and sum(widths) > MOST_SHARED:
-        half = len(widths) // 2
-        return np.vstack([_values(x, weights, part, rows) for part in (labellings[:half], labellings[half:])])
-    n, size = len(x), 2 ** max(12, (len(x) - 1).bit_length())  # a few sizes; only the real tiles are touched
+    """Labellings by `rows`: those rows' silhouettes, each against all of `x`.
+
+    Distances are summed once, for each combination of labels that occurs. Any labelling's groups are unions of those.
+    """
+    cells = labellings[0]
+    for codes in labellings[1:]:
+        cells = np.unique(cells.astype(np.int64) * (codes.max() + 1) + codes, return_inverse=True)[1]
+        if cells.max() >= MOST_CELLS:
+            half = len(labellings) // 2
+            return np.vstack([_values(x, weights, part, rows) for part in (labellings[:half], labellings[half:])])
+    groups = np.zeros((len(labellings), _room(cells.max() + 1, 16)), np.int32)
+    groups[:, cells] = labellings
+    masses = np.stack([np.bincount(codes, weights, _room(groups.max() + 1, 16)) for codes in labellings])
+    n, size = len(x), _room(len(x), 4096)  # only the real tiles are touched
 
     def padded(values: np.ndarray, dtype: Any) -> np.ndarray:
         buffer = allocate((size, *values.shape[1:]), dtype, size)[:size]
         buffer[:n], buffer[n : n + OTHERS] = values, 0
         return buffer
 
-    everyone = _Rows(padded(x, float), padded(weights, float), padded(np.stack(labellings, axis=1), np.int32))
+    everyone = _Rows(padded(x, float), padded(weights, float), padded(cells, np.int32))
     centre = x.mean(axis=0, dtype=float)
-    shape = _Shape(tuple(widths), all(_expandable(x, centre, codes) for codes in labellings))
-    if shape.expanded:
+    form = _Form(all(_expandable(x, centre, codes) for codes in labellings))
+    if form.expanded:
         everyone.z[:n] -= centre
-    masses = [np.bincount(codes, weights, width) for codes, width in zip(labellings, widths, strict=True)]
 
     def some(start: int) -> np.ndarray:
         stop_if_cancelled()
         chosen = rows[start : start + step]
         picks = np.resize(chosen, (TILES, ROWS))
         counts = np.int32(-(-len(chosen) // ROWS)), np.int32(-(-n // OTHERS))
-        values = _tiles(_Rows(*(part[picks] for part in everyone)), everyone, masses, counts, shape)
-        return np.asarray(values).reshape(-1, len(widths))[: len(chosen)]
+        values = _tiles(_Rows(*(part[picks] for part in everyone)), everyone, groups, masses, counts, form)
+        return np.asarray(values).reshape(-1, len(labellings))[: len(chosen)]
 
     step = ROWS * int(np.clip(2**18 // n, 1, TILES))  # short calls, so that Ctrl-C is answered
     return np.concatenate(parallel_map(some, range(0, len(rows), step))).T
+
+
+def _room(needed: Any, least: int) -> int:
+    """A power of two, so that nearby sizes share a program."""
+    return max(least, 1 << (int(needed) - 1).bit_length())
 
 
 def _expandable(x: np.ndarray, centre: np.ndarray, codes: np.ndarray) -> bool:
@@ -176,45 +188,33 @@ def _expandable(x: np.ndarray, centre: np.ndarray, codes: np.ndarray) -> bool:
 
 
 @compiled
-def _tiles(rows: _Rows, everyone: _Rows, masses: list[Any], counts: tuple[Any, Any], shape: _Shape) -> Any:
-    edges = np.cumsum([0, *shape.widths]).tolist()
-
+def _tiles(rows: _Rows, everyone: _Rows, groups: Any, masses: Any, counts: tuple[Any, Any], form: _Form) -> Any:
     def one_tile(tile: Any, out: Any) -> Any:
         mine = _Rows(*(part[tile] for part in rows))
         across, my_norms = -2 * mine.z.T, (mine.z**2).sum(axis=1)
 
         def add(index: Any, totals: Any) -> Any:
             others = _Rows(*(lax.dynamic_slice_in_dim(part, index * OTHERS, OTHERS) for part in everyone))
-            if shape.expanded:
+            if form.expanded:
                 norms = (others.z**2).sum(axis=1)[:, None] + my_norms[None]
                 squares = norms + others.z @ across
                 # What rounding leaves of a distance of zero would be magnified by the root.
                 squares = jnp.where(squares > 16 * np.finfo(float).eps * norms, squares, 0)
             else:
                 squares = ((others.z[:, :, None] - mine.z.T[None]) ** 2).sum(axis=1)
-            distances = jnp.sqrt(squares)
-            if len(shape.widths) == 1:
-                return totals + sums_by_label([distances], others.weights, others.labels[:, 0], edges[-1])[0]
-            labelling = np.repeat(np.arange(len(shape.widths)), shape.widths)
-            groups = np.arange(edges[-1]) - np.take(edges, labelling)
-            return (
-                totals + jnp.where(others.labels.T[labelling] == groups[:, None], others.weights[None], 0) @ distances
-            )
+            return add_by_label(totals, jnp.sqrt(squares), others.weights, others.cells)
 
-        totals = lax.fori_loop(0, counts[1], add, jnp.zeros((edges[-1], ROWS)))
-        values = [
-            _from_totals(totals[edges[i] : edges[i + 1]], mass, mine.labels[:, i], mine.weights)
-            for i, mass in enumerate(masses)
-        ]
-        return out.at[tile].set(jnp.stack(values, axis=1))
+        totals = lax.fori_loop(0, counts[1], add, jnp.zeros((groups.shape[1], ROWS)))
+        return out.at[tile].set(jax.vmap(partial(_from_totals, totals, mine))(groups, masses).T)
 
     return lax.fori_loop(0, counts[0], one_tile, jnp.zeros((TILES, ROWS, len(masses))))
 
 
-def _from_totals(totals: Any, mass: Any, labels: Any, weights: Any) -> Any:
-    """From each row's weighted sum of distances to each group. Of a row of weight 3, two repeats count as others."""
+def _from_totals(by_cell: Any, mine: _Rows, groups: Any, mass: Any) -> Any:
+    """From each row's weighted sum of distances to each cell. Of a row of weight 3, two repeats count as others."""
+    totals, labels = jnp.zeros((len(mass), ROWS)).at[groups].add(by_cell), groups[mine.cells]
     own = jnp.arange(len(mass))[:, None] == labels[None]
-    company = mass[labels] - jnp.minimum(weights, 1)
+    company = mass[labels] - jnp.minimum(mine.weights, 1)
     a = jnp.where(own, totals, 0).sum(axis=0) / company
     b = jnp.where(own | (mass == 0)[:, None], jnp.inf, totals / mass[:, None]).min(axis=0)
     return jnp.where((company > 1e-12 * mass[labels]) & (jnp.maximum(a, b) > 0), (b - a) / jnp.maximum(a, b), 0)

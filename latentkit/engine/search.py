@@ -232,8 +232,8 @@ class Search:
         score = problem.score(run.x, low)
         for _ in range(problem.n_components - 1):
             worst = score.worst_rows
-            gains = np.where(score.worst_log_probs < surprising, low - score.worst_log_probs, 0)
-            if gains @ data.weights[worst] <= 3 * self.negligible * data.total_weight:
+            at_stake = (low - score.worst_log_probs) @ data.weights[worst] / data.total_weight
+            if not (score.worst_log_probs < surprising).any() or at_stake < 3 * self.negligible:
                 break
             # The worst rows stand for themselves, and the sample for all the others.
             rest = ~np.isin(self.drawn[0], worst)

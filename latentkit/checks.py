@@ -42,12 +42,12 @@ def counted(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'s' * (n != 1)}"
 
 
-def estimate(estimates: Mapping[str, Any], name: str, shape: tuple[int | None, ...]) -> np.ndarray:
+def estimate(estimates: Mapping[str, Any], name: str, shape: tuple[int | None, ...], copy: bool = True) -> np.ndarray:
     """The finite float64 array stored under `name`. None in `shape` stands for any length."""
     if name not in estimates:
         raise ValueError(f"The estimates have no {name!r}; they have {listed(map(repr, estimates)) or 'no entries'}.")
     try:
-        value = np.array(estimates[name], dtype=np.float64)
+        value = np.array(estimates[name], dtype=np.float64, copy=copy or None)
     except (TypeError, ValueError) as error:
         raise ValueError(f"The estimate {name!r} is not an array of numbers: {error}") from None
     if value.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, value.shape, strict=True)):

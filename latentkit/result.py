@@ -159,7 +159,7 @@ class Fit:
         """The answers for checked rows. `like` has one row's shape, and is an integer if they are labels."""
         out = np.empty((dataset.n, *like.shape), int if like.dtype.kind == "i" else self.dtype)
         if dataset.n:
-            block = self._cost.block(small=self._cost.seconds(dataset.n) <= THREADED_SECONDS)
+            block = self._cost.block(self.n_columns, small=self._cost.seconds(dataset.n) <= THREADED_SECONDS)
             rows.ask(Packed.of((question, self.model)), self.params, dataset, block, self._cost, out.__setitem__)
         return out
 

@@ -47,11 +47,13 @@ class Cost(NamedTuple):
         """Roughly, on one core."""
         return n_rows * (4 + 1.2 * self.n_components + 0.03 * self.n_values) * 1e-9
 
-    def block(self, small: bool) -> Block:
+    def block(self, n_columns: int, small: bool) -> Block:
         """Rows whose working arrays fill about half a megabyte. Small data takes short blocks, to pad less."""
         width = self.n_values / self.n_components / 2 + 2 * self.n_components
         rows = 2 ** int(math.log2(max(1, 2**16 / width)))
-        return Block(256 if small else min(max(rows, 256), MAX_BLOCK))
+        # Products with d x d matrices need long blocks; without them, very wide rows do better in short ones.
+        least = 32 if n_columns > 256 and width < 4 * n_columns else 256
+        return Block(256 if small else min(max(rows, least), MAX_BLOCK))
 
 
 def windows(

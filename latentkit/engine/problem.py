@@ -85,7 +85,7 @@ class Problem:
         self.blank = self.layout.ravel(template, np)
         self.cost = Cost(self.layout.size, self.capacity)
         small = self.cost.seconds(data.n) <= THREADED_SECONDS
-        self.block = self.cost.block(small)
+        self.block = self.cost.block(data.x.shape[1], small)
         self.setup = Packed.of(Setup(traced, algorithm, self.layout))
         self._traced = traced
         self._describe = Packed.of((rows.describe, traced))

@@ -139,7 +139,8 @@ class Gaussian(Family):
 
     def from_estimates(self, estimates: Mapping[str, Any], like: GaussianParams) -> GaussianParams:
         k, d = like.means.shape
-        means, covariances = estimate(estimates, "means", (k, d)), estimate(estimates, "covariances", (k, d, d))
+        means = estimate(estimates, "means", (k, d))
+        covariances = estimate(estimates, "covariances", (k, d, d), copy=False)  # only read, and they may be huge
         if self.structure.aligned:
             return GaussianParams(means, requirements.variances(covariances) ** -0.5)
         return GaussianParams(means, _invert(requirements.roots(covariances)))

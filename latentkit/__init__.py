@@ -19,11 +19,20 @@ if TYPE_CHECKING:
     from latentkit.engine.batch import Batch as Batch
     from latentkit.engine.contract import Family as Family
     from latentkit.engine.contract import Model as Model
+    from latentkit.families.bernoulli import Bernoulli as Bernoulli
+    from latentkit.families.categorical import Categorical as Categorical
+    from latentkit.families.gamma import Gamma as Gamma
     from latentkit.families.gaussian import COVARIANCES as COVARIANCES
     from latentkit.families.gaussian import Gaussian as Gaussian
+    from latentkit.families.independent import Independent as Independent
+    from latentkit.families.nested import MixtureFamily as MixtureFamily
+    from latentkit.families.poisson import Poisson as Poisson
+    from latentkit.families.student_t import StudentT as StudentT
+    from latentkit.families.von_mises import VonMises as VonMises
     from latentkit.fitting import FitWarning as FitWarning
     from latentkit.fitting import fit as fit
     from latentkit.fitting import steps as steps
+    from latentkit.models.hmm import HMM as HMM
     from latentkit.models.kmeans import KMeans as KMeans
     from latentkit.models.kmeans import SoftKMeans as SoftKMeans
     from latentkit.models.mixture import GaussianMixture as GaussianMixture
@@ -41,8 +50,17 @@ _MODULES = {
     "engine.algorithms": ["EM", "Algorithm", "AnnealedEM", "HardEM", "Squarem", "StochasticEM"],
     "engine.batch": ["Batch"],
     "engine.contract": ["Family", "Model"],
+    "families.bernoulli": ["Bernoulli"],
+    "families.categorical": ["Categorical"],
+    "families.gamma": ["Gamma"],
     "families.gaussian": ["COVARIANCES", "Gaussian"],
+    "families.independent": ["Independent"],
+    "families.nested": ["MixtureFamily"],
+    "families.poisson": ["Poisson"],
+    "families.student_t": ["StudentT"],
+    "families.von_mises": ["VonMises"],
     "fitting": ["FitWarning", "fit", "steps"],
+    "models.hmm": ["HMM"],
     "models.kmeans": ["KMeans", "SoftKMeans"],
     "models.mixture": ["GaussianMixture", "Mixture"],
     "result": ["Fit", "from_estimates"],

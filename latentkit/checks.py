@@ -25,6 +25,12 @@ def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
     return value
 
 
+def known_keywords(keywords: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in set(keywords) - set(known):
+        raise TypeError(f"There is no keyword {name!r}.{suggest(name, known)} The keywords are {listed(known, 20)}.")
+
+
 def suggest(value: Any, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing."""
     folded = {choice.casefold(): choice for choice in choices}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -45,10 +44,15 @@ def fit(
     file: Path,
     /,
     *,
-    model: Literal["mixture", "kmeans", "soft-kmeans"] = "mixture",
+    model: Literal["mixture", "hmm", "kmeans", "soft-kmeans"] = "mixture",
+    family: Names = None,
     columns: Names = None,
+    groups: str | None = None,
     components: Names = None,
     covariance: Names = None,
+    df: float | None = None,
+    left_to_right: Switch = False,
+    stationary: Switch = False,
     stiffness: float | None = None,
     criterion: Names = None,
     init: str | None = None,
@@ -63,18 +67,25 @@ def fit(
     as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
     reading: Reading | None = None,
 ) -> None:
-    """Fit mixtures or K-means to a CSV or TSV file, rank them and describe the best.
+    """Fit mixtures, HMMs or K-means to a CSV or TSV file, rank them and describe the best.
 
     Args:
         file: The table.
-        model: The kind of model. A mixture is Gaussian.
-        columns: The columns to model. By default all columns of numbers, except ids and row counters.
-        components: The numbers of components to try: 3, a range such as 1:9 (the default), or a list 2,4,8.
-        covariance: A mixture's structures to try: full, tied, diag, spherical or three-letter codes. By default all 14.
+        model: The kind of model.
+        family: gaussian (the default), student-t, poisson, bernoulli, categorical, gamma or von-mises. For mixed
+            columns, pairs such as height+weight=gaussian eyes=categorical.
+        columns: The columns to model. By default all columns that suit the family, except ids and row counters.
+        groups: A column that tells sequences apart. Without it, an HMM takes the file as one sequence.
+        components: The numbers of components to try: 3, a range such as 1:9 (the default; 1:5 for an HMM), or 2,4,8.
+        covariance: The structures to try: full, tied, diag, spherical or three-letter codes. By default all 14 for a
+            Gaussian mixture, and otherwise full.
+        df: The degrees of freedom of student-t. By default they are estimated.
+        left_to_right: Forbid an HMM to return to an earlier state.
+        stationary: Start an HMM's sequences from its stationary distribution.
         stiffness: The stiffness of soft K-means. By default it is estimated.
         criterion: bic (the default), icl, aic, silhouette or cv. Of several, the first ranks and all are shown.
         init: One kind of start, such as kmeans++ or ward. By default the kinds vary.
-        weights: A column of row weights.
+        weights: A column of weights.
         n_starts: Starts for each candidate. By default it suits the data's size.
         max_passes: The most passes in a run.
         tol: Stop when the log-likelihood is estimated to be this near its limit.
@@ -85,20 +96,24 @@ def fit(
         as_json: Print the chosen model as one JSON object.
         reading: How the file is written.
     """
+    from latentkit.grid import Grid
     from latentkit.saving import atomic
 
     _use_compilation_cache()
-    models = _models(model, _counts(",".join(components or ["1:9"])), _split(covariance), stiffness)
+    grid = Grid(model, _split(family), _split(covariance), df, left_to_right, stationary, stiffness)
+    models = grid.models(",".join(components or ()))
     paths = [] if out is None else [out / name for name in ("model.npz", "ranking.csv", "predictions.csv")]
     _protect(paths, [file], overwrite)
-    source, left_out = _source(file, reading, columns, weights)
+    source, left_out = _source(file, reading, columns or models[0].chosen_columns(), weights, groups, grid.reads_labels)
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
     options: dict[str, Any] = {"n_starts": n_starts, "max_passes": max_passes, "tol": tol, "seed": seed, "dtype": dtype}
-    choice = lk.select(models, source, criterion=_split(criterion) or "bic", weights=weights, init=init, **options)
+    choice = lk.select(
+        models, source, criterion=_split(criterion) or "bic", weights=weights, groups=groups, init=init, **options
+    )
     if paths:
         choice.best.save(paths[0])
-        for path, table in zip(paths[1:], (choice.table, _predictions(choice.best, source)), strict=True):
+        for path, table in zip(paths[1:], (choice.table, _predictions(choice.best, source, groups)), strict=True):
             with atomic(path) as stream:
                 table.to_csv(stream, index=False)
     if as_json:
@@ -117,16 +132,18 @@ def predict(
     /,
     *,
     columns: Names = None,
+    groups: str | None = None,
     out: Path | None = None,
     overwrite: Switch = False,
     reading: Reading | None = None,
 ) -> None:
-    """Print each row's component, log density and posterior probabilities as CSV.
+    """Print each row's component or state, its posterior probabilities and, in a mixture, its log density, as CSV.
 
     Args:
         model: A saved model.
         file: The table.
         columns: The columns to use. By default those that the model was fitted to, matched by name.
+        groups: A column that tells sequences apart. By default the one that the model was fitted with.
         out: A file to write instead of printing.
         overwrite: Replace that file if it exists.
         reading: How the file is written.
@@ -136,39 +153,14 @@ def predict(
     _use_compilation_cache()
     _protect([] if out is None else [out], [model, file], overwrite)
     fitted = lk.load(model)
-    source, _ = _source(file, reading, columns or list(fitted.columns or ()), None)
-    table = _predictions(fitted, source)
+    groups = groups or fitted.groups
+    source, _ = _source(file, reading, columns or fitted.columns, None, groups, bool(fitted.alphabets))
+    table = _predictions(fitted, source, groups)
     if out is None:
         table.to_csv(sys.stdout, index=False)
     else:
         with atomic(out) as stream:
             table.to_csv(stream, index=False)
-
-
-def _models(kind: str, counts: list[int], structures: list[str], stiffness: float | None) -> "list[lk.Model]":
-    if structures and kind != "mixture":
-        raise ValueError(f"--covariance applies to --model mixture, not to {kind}.")
-    if stiffness is not None and kind != "soft-kmeans":
-        raise ValueError(f"--stiffness applies to --model soft-kmeans, not to {kind}.")
-    if kind == "mixture":
-        return [lk.GaussianMixture(k, structure) for k in counts for structure in structures or lk.COVARIANCES]
-    return [lk.KMeans(k) if kind == "kmeans" else lk.SoftKMeans(k, stiffness) for k in counts]
-
-
-def _counts(text: str) -> list[int]:
-    from latentkit.checks import whole_number
-    from latentkit.engine.contract import MAX_COMPONENTS
-
-    counts: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)(?::(\d+))?\s*", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError(f"--components takes a number, a range such as 1:9 or a list such as 2,4,8; got {text!r}.")
-        first, last = (
-            whole_number("--components", int(end), 1, MAX_COMPONENTS) for end in (match[1], match[2] or match[1])
-        )
-        counts.update(range(first, last + 1))
-    return sorted(counts)
 
 
 def _split(names: Sequence[str] | None, whole: Sequence[str] = ()) -> list[str]:
@@ -177,7 +169,12 @@ def _split(names: Sequence[str] | None, whole: Sequence[str] = ()) -> list[str]:
 
 
 def _source(
-    file: Path, reading: Reading | None, columns: Sequence[str] | None, weights: str | None
+    file: Path,
+    reading: Reading | None,
+    columns: Sequence[str] | None,
+    weights: str | None,
+    groups: str | None,
+    labels: bool,
 ) -> "tuple[TableSource, dict[str, str]]":
     """The file's columns to model, and why each other one is left out."""
     from latentkit.data.files import default_columns
@@ -187,23 +184,25 @@ def _source(
     if columns:
         used, left_out = _split(columns, list(table.columns)), {}
     else:
-        used, left_out = default_columns(table.drop(columns=[weights], errors="ignore"))
+        used, left_out = default_columns(table.drop(columns=[weights], errors="ignore"), groups, labels)
     if not used:
         raise ValueError(
             f"{file} has no column of numbers; it has {', '.join(map(repr, left_out))}. "
-            "If that is not how it should split, set --delimiter or --skip."
+            "For labels, use --family categorical. If that is not how it should split, set --delimiter or --skip."
         )
-    reasons = {name: left_out.get(name, "weights" if name == weights else "not named") for name in table.columns}
+    roles = {weights: "weights", groups: "groups"}
+    reasons = {name: roles.get(name) or left_out.get(name, "not named") for name in table.columns}
     return TableSource(table, used, (), first_row=1), {name: why for name, why in reasons.items() if name not in used}
 
 
-def _predictions(fitted: "lk.Fit", source: "TableSource") -> "pd.DataFrame":
+def _predictions(fitted: "lk.Fit", source: "TableSource", groups: str | None) -> "pd.DataFrame":
     """A line for each row of the file. A row with no values has only its number."""
     import pandas as pd
 
-    labels = fitted.predict(source)
-    table = pd.DataFrame(fitted.posterior(source)).add_prefix("posterior_")
-    table.insert(0, "log_prob", fitted.log_prob(source))
+    labels = fitted.predict(source, groups=groups)
+    table = pd.DataFrame(fitted.posterior(source, groups=groups)).add_prefix("posterior_")
+    if not isinstance(fitted.model, lk.HMM):
+        table.insert(0, "log_prob", fitted.log_prob(source))
     table.insert(0, "label", pd.array(labels, dtype="Int64"))
     table = table.loc[labels >= 0].reindex(table.index)
     table.insert(0, "row", table.index + 1)

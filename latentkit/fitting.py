@@ -1,15 +1,15 @@
 """`fit` and `steps`: from a model and data to a `Fit`."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Unpack
 
 import numpy as np
 
 from latentkit.data.dataset import Dataset
-from latentkit.engine.contract import Collapse, Discrete, Model
+from latentkit.engine.contract import Collapse, Discrete, Model, Units, possible
 from latentkit.engine.loop import Status
-from latentkit.engine.problem import Problem, Run, capacity_for
+from latentkit.engine.problem import Problem, Run, Start, capacity_for
 from latentkit.engine.runtime import serial_blas
 from latentkit.engine.search import Found, Search
 from latentkit.given import given_start
@@ -26,8 +26,10 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
     """Fit `model` to `data`, an array or a table, by maximum likelihood.
 
     Args:
-        columns: the columns to model. By default, all but one named by `weights`.
-        weights: a weight a row, or the name of a column. Weight 2 equals a repeated row.
+        columns: the columns to model. By default, all but those named by `groups` and `weights`.
+        groups: an id a row, or the name of a column, that tells sequences or subjects apart.
+        lengths: the same by the number of rows in each. Or pass `data` as a list of arrays or tables.
+        weights: a weight a row or a group, or the name of a column. Weight 2 equals a repeat.
         init: a label a row, a dict of estimates or an earlier fit (then there is no search), or a kind of start.
         n_starts: the starts to race. By default it suits the data's size; 1 means one start and no moves.
         algorithm: `Squarem()` by default, or `EM()`.
@@ -40,7 +42,7 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
     options = Options.of(keywords)
     check_model(model)
     with Progress(options.progress) as progress:
-        result = Fitter(model, options.dataset(data), options).fit(tell=progress)
+        result = Fitter(model, options.datasets([model], data)[0], options).fit(tell=progress)
     warn_unless_converged(result)
     return result
 
@@ -49,7 +51,7 @@ def steps(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Iterator[Fit
     """Like `fit`, but yield the fit at the start and after each pass. A search runs first and supplies the start."""
     options = Options.of(keywords)
     check_model(model)
-    return Fitter(model, options.dataset(data), options).steps()
+    return Fitter(model, options.datasets([model], data)[0], options).steps()
 
 
 def check_model(model: Any) -> None:
@@ -57,9 +59,9 @@ def check_model(model: Any) -> None:
         raise ValueError(f"Expected a model, such as lk.GaussianMixture(3), before the data; got {type(model)}.")
 
 
-def warn_unless_converged(result: Fit) -> None:
+def warn_unless_converged(result: Fit, stacklevel: int = 3) -> None:
     if not result.converged:
-        warnings.warn(f"{result.name}: {result.message}", FitWarning, stacklevel=3)
+        warnings.warn(f"{result.name}: {result.message}", FitWarning, stacklevel=stacklevel)
 
 
 class Fitter:
@@ -67,15 +69,25 @@ class Fitter:
 
     @serial_blas
     def __init__(self, model: Model, data: Dataset, options: Options, largest: int | None = None) -> None:
-        self.model, self.options, self.tol = model, options, options.tolerance(model, data)
-        capacity = None if options.given_estimates else capacity_for(model, data, largest)
-        self.problem = Problem(model, options.algorithm, data, capacity, shared=bool(largest and capacity))
+        data.refuse_outside(model.expects(data.schema))
+        self.model, self.data, self.options = model.bind(data.schema), data, options
+        self.tol, init = options.tolerance(model, data), options.init
+        # Estimates that place no component, such as transitions alone, only constrain the search.
+        placed = not (isinstance(init, Mapping) and set(init) <= set(model.latent_estimates))
+        self.searches = options.searches or not placed
+        if model.units is Units.ROWS:
+            data = data.ungrouped
+            data = (options.searches and model.measure == "discrete" and data.distinct) or data
+        capacity = None if options.given_estimates else capacity_for(self.model, data, largest)
+        self.problem = Problem(self.model, options.algorithm, data, capacity, shared=bool(largest and capacity))
+        self.start = Start(self.problem.blank) if options.searches else given_start(self.problem, init)
+        if options.given_estimates:
+            self.problem.begin_at(self.start.x)
 
     @serial_blas
     def fit(self, quick: bool = False, tell: Callable[[str], None] = lambda _: None) -> Fit:
         return self._result(self._find(quick, tell))
 
-    @serial_blas
     def _find(self, quick: bool, tell: Callable[[str], None]) -> Found:
         options = self.options
 
@@ -85,29 +97,31 @@ class Fitter:
         def finish(run: Run, until: int | None) -> Run:
             return run.advance(min(until or options.max_passes, options.max_passes), self.tol, show)
 
-        if not options.searches:
+        if not self.searches:
             return Found(finish(self._given(), None))
         search = Search(self.problem, options.seed, options.max_passes, tell)
-        return search.run(options.n_starts, options.init, quick, finish)
+        return search.run(options.n_starts, options.init if options.searches else None, quick, finish)
 
     def _given(self) -> Run:
-        return Run(self.problem, given_start(self.problem, self.options.init)._replace(seed=self.options.seed))
+        return Run(self.problem, self.start._replace(seed=self.options.seed))
 
     def steps(self) -> Iterator[Fit]:
         """Which run wins a search is known only at its end, so that run is played again."""
-        found = self._find(False, lambda _: None) if self.options.searches else Found(self._given())
-        run = Run(self.problem, found.run.start).advance(0, self.tol)
+        with serial_blas:
+            found = self._find(False, lambda _: None) if self.searches else Found(self._given())
+            run = Run(self.problem, found.run.start).advance(0, self.tol)
         while run.status == Status.MAX_PASSES and run.passes < self.options.max_passes:
             yield self._result(Found(run, found.report))
-            run.advance(run.passes + 1, self.tol)
+            with serial_blas:  # not while the caller has its turn
+                run.advance(run.passes + 1, self.tol)
         result = self._result(Found(run, found.report))
         warn_unless_converged(result)
         yield result
 
     def _result(self, found: Found) -> Fit:
         run, report, score = found
-        problem, data, model = self.problem, self.problem.data, self.problem.model
-        if not np.isfinite(run.objective):
+        problem, data, model = self.problem, self.data, self.problem.model
+        if not (np.isfinite(run.objective) and possible(run.objective)):
             raise ValueError(
                 f"The objective of {type(model).__name__} is not finite at its start. Check that init suits the "
                 "data and, for your own model, that init and e_step give finite values."
@@ -115,9 +129,9 @@ class Fitter:
         params, log_likelihood, hard_log_likelihood = problem.params(run.x), run.objective, None
         if isinstance(model, Discrete):
             log_likelihood, hard_log_likelihood, *_ = score or problem.score(run.x)
-            if self.options.searches:
+            if self.searches:
                 params = model.take(params, model.order(params))
-        collapse = model.collapse(params, data.n_effective, data.summary)
+        collapse = model.collapse(params, data.n_effective, problem.summary)
         status = run.status if collapse is None else Status.COLLAPSED
         estimates, history = model.estimates(params), np.concatenate(run.history)
         return Fit(
@@ -125,14 +139,17 @@ class Fitter:
             params=model.from_estimates(estimates, params),  # as `load` builds them, so both predict the same bits
             estimates=estimates,
             n_columns=data.x.shape[1],
-            columns=data.columns,
-            picked=data.picked,
+            columns=data.schema.names,
+            alphabets=data.schema.alphabets if any(data.schema.alphabets) else None,
+            picked=data.origin.picked,
+            groups=None if model.units is Units.ROWS else data.origin.column,
             dtype=data.x.dtype.name,
             log_likelihood=log_likelihood,
             hard_log_likelihood=hard_log_likelihood,
             objective=run.objective,
             n_obs=int(data.total_weight) if data.total_weight.is_integer() else data.total_weight,
-            n_empty=data.n_empty,
+            n_groups=None if data.edges is None else len(data.lengths),
+            n_empty=data.origin.n_empty,
             status=status,
             message=" ".join(filter(None, [_explain(status, run, collapse), model.remark(params)])),
             n_passes=run.passes,

@@ -6,23 +6,26 @@ from typing import Any
 import numpy as np
 
 from latentkit.checks import listed, suggest
-from latentkit.engine.contract import Discrete
-from latentkit.engine.problem import Problem, Start, from_labels
+from latentkit.engine.contract import Discrete, Units
+from latentkit.engine.problem import Problem, Start
 from latentkit.engine.rules import Mode
+from latentkit.engine.starts import Points, from_labels
 from latentkit.result import Fit
+
+DOUBT = 1e-9  # in given labels: too little to show in the first M-step, but it leaves no probability at zero
 
 
 def given_start(problem: Problem, init: Any) -> Start:
     if isinstance(init, Fit):
         ours = problem.model.estimates(problem.layout.unravel(problem.blank))
-        theirs = _in_column_order(init, problem.data.columns)
+        theirs = _in_column_order(init, problem.data.schema.names)
         # A fit of another model lends what the two have in common, such as the means.
         return _from_estimates(problem, {name: theirs[name] for name in ours if name in theirs} or theirs)
     if isinstance(init, Mapping):
         return _from_estimates(problem, init)
     if not isinstance(problem.model, Discrete):
         raise ValueError(f"{type(problem.model).__name__} has no components, so init cannot be labels.")
-    return from_labels(problem, _codes(problem, init))
+    return from_labels(problem, _codes(problem, init), lambda: Points.of(problem.data, problem.model), doubt=DOUBT)
 
 
 def _in_column_order(fit: Fit, columns: tuple[str, ...] | None) -> dict[str, np.ndarray]:
@@ -30,7 +33,7 @@ def _in_column_order(fit: Fit, columns: tuple[str, ...] | None) -> dict[str, np.
     if fit.columns is None or columns is None or fit.columns == columns:
         return estimates
     axes = fit.model.column_axes()
-    if sorted(fit.columns) != sorted(columns) or not axes:
+    if sorted(fit.columns) != sorted(columns) or not (axes or fit.model.chosen_columns()):
         raise ValueError(f"init was fitted to the columns {listed(fit.columns)}, but the data has {listed(columns)}.")
     for name in axes:
         for axis in axes[name]:
@@ -52,20 +55,22 @@ def _from_estimates(problem: Problem, given: Mapping[str, Any]) -> Start:
     if not isinstance(model, Discrete):
         return Start(x)
     if len(given) < len(defaults):
-        return Start(x, Mode())
+        # Hard assignments would leave probabilities at zero, where there are any to estimate.
+        return Start(x, model.rule if model.blur or model.units is Units.SEQUENCES else Mode())
+    estimates = {name: np.asarray(values, float) for name, values in estimates.items()}
     return Start(x, None if model.violation(estimates) is None else model.rule)
 
 
 def _codes(problem: Problem, labels: Any) -> np.ndarray:
     """Labels as 0 to K - 1, in their sorted order. -1 stays, for a row that favours no component."""
     data, labels = problem.data, np.asarray(labels)
-    n_given = data.n if data.kept is None else len(data.kept)
+    n_given = data.origin.n
     if labels.shape != (n_given,):
         raise ValueError(
             f"init must be a label for each of the {n_given} rows, a dict of estimates, a fit or the name of a kind "
             f"of start; got an array of shape {labels.shape}."
         )
-    labels = labels if data.kept is None else labels[data.kept]
+    labels = data.gather(labels)
     try:
         names = np.unique(labels)
     except TypeError:

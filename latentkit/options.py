@@ -1,18 +1,20 @@
 """The keywords that `fit`, `steps` and `select` share, checked before any work starts."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 import numpy as np
 
-from latentkit.checks import listed, one_of, suggest, whole_number
-from latentkit.data.dataset import Dataset, as_dataset
-from latentkit.data.tables import as_source
+from latentkit.checks import known_keywords, one_of, whole_number
+from latentkit.data.dataset import Dataset
+from latentkit.data.intake import refuse_lost_precision
+from latentkit.data.tables import as_source, is_table
 from latentkit.engine.algorithms import Algorithm, Squarem
-from latentkit.engine.contract import Model
+from latentkit.engine.contract import Model, Units
 from latentkit.engine.starts import STARTS
+from latentkit.reading import label_columns, read
 from latentkit.result import Fit
 
 MAX_STARTS = 100_000
@@ -20,6 +22,8 @@ MAX_STARTS = 100_000
 
 class Keywords(TypedDict, total=False):
     columns: Any
+    groups: Any
+    lengths: Any
     weights: Any
     init: Any
     n_starts: int | None
@@ -34,6 +38,8 @@ class Keywords(TypedDict, total=False):
 @dataclass
 class Options:
     columns: Any = None
+    groups: Any = None
+    lengths: Any = None
     weights: Any = None
     init: Any = None
     n_starts: int | None = None
@@ -47,9 +53,7 @@ class Options:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
         """None stands for a keyword's default."""
-        known = [option.name for option in fields(cls)]
-        for name in keywords.keys() - set(known):
-            raise TypeError(f"There is no keyword {name!r}.{suggest(name, known)} The keywords are {listed(known)}.")
+        known_keywords(keywords, (option.name for option in fields(cls)))
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
@@ -76,16 +80,41 @@ class Options:
     def given_estimates(self) -> bool:
         return isinstance(self.init, Fit | Mapping)
 
-    def dataset(self, data: Any) -> Dataset:
-        source = as_source(data, self.columns, besides=[self.weights])
-        weights = None if self.weights is None else source.per_row("weights", self.weights)
-        dataset = as_dataset(source, weights, self.dtype)
-        if dataset.n == 0:
-            raise ValueError("No row is left to fit: every row is empty or has weight zero.")
-        dataset.refuse_lost_precision(source)
-        return dataset
+    def datasets(self, models: Sequence[Model], data: Any) -> list[Dataset]:
+        """The data for each model. Models that read it alike share one copy."""
+        known = self.init.schema if isinstance(self.init, Fit) else None
+        sources, found, datasets = {}, {}, []
+        for model in models:
+            chosen = tuple(model.chosen_columns() or ()) if self.columns is None and is_table(data) else ()
+            if chosen not in sources:
+                sources[chosen] = as_source(data, chosen or self.columns, besides=[self.weights, self.groups])
+            source = sources[chosen]
+            if source.place.lengths is not None and all(each.units is Units.ROWS for each in models):
+                _refuse_rows_as_units(data, source.place.lengths)
+            labels = label_columns(model, source, known)
+            key = chosen, tuple(labels.items()), model.units is Units.SEQUENCES
+            if key not in found:
+                found[key] = dataset = read(model, source, self.dtype, labels, self.groups, self.lengths, self.weights)
+                if dataset.n == 0:
+                    raise ValueError("No row is left to fit: every row is empty or has weight zero.")
+                refuse_lost_precision(dataset, source)
+            datasets.append(found[key])
+        return datasets
 
     def tolerance(self, model: Model, data: Dataset) -> float:
         if self.tol is not None:
             return float(self.tol)
         return max(model.tolerance(data.n_effective, data.x.shape[1]), 1e-8) * data.total_weight / data.n_effective
+
+
+def _refuse_rows_as_units(data: Any, lengths: np.ndarray) -> None:
+    """For a model of independent rows, some ways of writing sequences are more likely meant as something else."""
+    if not isinstance(data, list | tuple):
+        raise ValueError(f"The data must be rows by columns, or one column; got shape {data.shape}.")
+    if isinstance(data[0], list | tuple) and np.ndim(data[0]) == 1:
+        raise ValueError(f"The data must be rectangular, but its rows have {lengths.min()} to {lengths.max()} values.")
+    if len(lengths) > 1 < lengths[0] and np.ptp(lengths) == 0 and np.ndim(data[0]) == 1:
+        raise ValueError(
+            f"A list of {len(lengths):,} arrays of {lengths[0]} values could be rows, or groups of one column. "
+            "For rows pass np.array(data), and for groups give each array the shape (n, 1)."
+        )

@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from latentkit.checks import counted, listed
-from latentkit.engine.contract import Discrete, Model
+from latentkit.engine.contract import Discrete, Model, Units
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +36,9 @@ def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
 
 def summary(fit: "Fit") -> str:
     columns = counted(fit.n_columns, "column")
-    rows = "" if fit.n_obs is None else f"{fit.n_obs:,.10g} rows and "
+    row, group = ("steps", "sequence") if fit.model.units is Units.SEQUENCES else ("rows", "group")
+    groups = f" in {counted(fit.n_groups, group)}" if fit.n_groups else ""
+    rows = "" if fit.n_obs is None else f"{fit.n_obs:,.10g} {row}{groups} and "
     lines = [f"{fit.name} on {rows}{columns}" + (f": {listed(fit.columns)}" if fit.columns else "")]
     if fit.n_empty:
         lines.append(f"Left out: {counted(fit.n_empty, 'row')} with no values")
@@ -62,34 +64,47 @@ def _by_name(fit: "Fit") -> str:
 def _by_component(fit: "Fit") -> str:
     """A column a component. Covariances are shown as standard deviations and, when few, correlations."""
     assert isinstance(fit.model, Discrete)
-    k, names, axes = fit.model.n_components, _column_names(fit)[:MOST_SHOWN], fit.model.column_axes()
+    k, labels = fit.model.n_components, fit.model.axis_labels(fit.estimates, _column_names(fit))
     lines: list[tuple[str, Any]] = []
+    others, cut = [], k > MOST_SHOWN
     for name, values in fit.estimates.items():
-        if name == "covariances":
-            spreads = np.sqrt(np.diagonal(values, axis1=1, axis2=2))
-            lines += [(f"sd {column}", spreads[:, j]) for j, column in enumerate(names)]
-            pairs = zip(*np.triu_indices(len(names) if len(names) <= 5 else 0, 1), strict=True)
-            lines += [
-                (
-                    f"correlation {names[i]}, {names[j]}",
-                    [f"{r:.3f}" for r in values[:, i, j] / spreads[:, i] / spreads[:, j]],
-                )
-                for i, j in pairs
-                if values[:, i, j].any()
+        if values.shape[:1] != (k,):
+            others.append(f"{name} {np.array2string(values, precision=4, threshold=50)}\n")
+        elif name == "transitions":
+            continue
+        elif name.rpartition(".")[2] == "covariances" and values.ndim == 3:
+            lines += _spreads(values, labels[name][-1][:MOST_SHOWN].tolist())
+            cut |= values.shape[1] > MOST_SHOWN
+        else:
+            # Only the first few along each axis are read, so that a summary of a wide model is quick.
+            corner = (slice(None), *[slice(MOST_SHOWN)] * (values.ndim - 1))
+            axes = [
+                np.broadcast_to(axis, values.shape)[corner][0].ravel() for axis in _axes(values, labels.get(name, {}))
             ]
-        elif values.shape[:1] == (k,):
-            flat = values.reshape(k, -1).T
-            parts = names if axes.get(name) == (1,) else [""] if values.ndim == 1 else range(MOST_SHOWN)
-            lines += [(f"{name} {part}".strip(), row) for part, row in zip(parts, flat, strict=False)]
-    table = [["component", *map(str, range(min(k, MOST_SHOWN)))]]
-    table += [[label, *_formatted(values[:MOST_SHOWN])] for label, values in lines]
-    common = "".join(f"{name} {values:.4g}\n" for name, values in fit.estimates.items() if values.ndim == 0)
-    cut = k > MOST_SHOWN or fit.n_columns > MOST_SHOWN
-    return (
-        common
-        + aligned(table)
-        + (f"\n(The first {MOST_SHOWN} components and columns; table() has all.)" if cut else "")
+            entries = zip(*axes[1:], values[corner].reshape(k, -1).T, strict=True)
+            shown = [(" ".join(map(str, [name, *where])), row) for *where, row in entries if None not in where]
+            lines += shown[: 4 * MOST_SHOWN]
+            cut |= values[corner].size < values.size or len(shown) > 4 * MOST_SHOWN
+    numbers = list(map(str, range(min(k, MOST_SHOWN))))
+    heading = "state" if fit.model.units is Units.SEQUENCES else "component"
+    text = "".join(others) + aligned(
+        [[heading, *numbers], *([label, *_formatted(v[:MOST_SHOWN])] for label, v in lines)]
     )
+    if "transitions" in fit.estimates:
+        moves = fit.estimates["transitions"][:MOST_SHOWN, :MOST_SHOWN]
+        table = [[f"from {i}", *(f"{p:.4f}" if p else "-" for p in row)] for i, row in enumerate(moves)]
+        text += "\n\n" + aligned([["transitions", *(f"to {j}" for j in numbers)], *table])
+    return text + ("\n(Only the first components and columns are shown; table() has all.)" if cut else "")
+
+
+def _spreads(covariances: np.ndarray, names: list[str]) -> list[tuple[str, Any]]:
+    spreads = np.sqrt(np.diagonal(covariances, axis1=1, axis2=2))
+    lines: list[tuple[str, Any]] = [(f"sd {column}", spreads[:, j]) for j, column in enumerate(names)]
+    for i, j in zip(*np.triu_indices(len(names) if len(names) <= 5 else 0, 1), strict=True):
+        if covariances[:, i, j].any():
+            correlations = covariances[:, i, j] / spreads[:, i] / spreads[:, j]
+            lines.append((f"correlation {names[i]}, {names[j]}", [f"{r:.3f}" for r in correlations]))
+    return lines
 
 
 def _formatted(values: Any) -> list[str]:
@@ -109,17 +124,19 @@ def tidy(fit: "Fit") -> "pd.DataFrame":
     """Columns: parameter, component, row, column, value. An index that a parameter does not have is missing."""
     import pandas as pd
 
-    names, axes, frames = np.array(_column_names(fit), object), fit.model.column_axes(), []
+    labels, frames = fit.model.axis_labels(fit.estimates, _column_names(fit)), []
     for name, values in fit.estimates.items():
-        indices = [names[index] if axis in axes.get(name, ()) else index for axis, index in enumerate(_indices(values))]
+        indices = [np.broadcast_to(axis, values.shape).ravel() for axis in _axes(values, labels.get(name, {}))]
         by_component = isinstance(fit.model, Discrete) and values.shape[:1] == (fit.model.n_components,)
         component = indices.pop(0) if by_component else None
         column = indices.pop() if indices else None
         row = None if not indices else indices[0] if len(indices) == 1 else list(zip(*indices, strict=True))
         cells = {"parameter": name, "component": component, "row": row, "column": column, "value": values.ravel()}
-        frames.append(pd.DataFrame(cells).astype({"component": "Int64", "row": object, "column": object}))
+        frame = pd.DataFrame(cells, dtype=object).astype({"parameter": str, "component": "Int64", "value": float})
+        frames.append(frame if column is None else frame[frame["column"].notna()])
     return pd.concat(frames, ignore_index=True)
 
 
-def _indices(values: np.ndarray) -> np.ndarray:
-    return np.indices(values.shape).reshape(values.ndim, values.size)
+def _axes(values: np.ndarray, labels: dict[int, np.ndarray]) -> list[np.ndarray]:
+    """For each axis, its labels or else its positions, shaped to broadcast against the values."""
+    return [labels.get(axis - values.ndim, each) for axis, each in enumerate(np.indices(values.shape, sparse=True))]

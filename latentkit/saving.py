@@ -16,6 +16,7 @@ import numpy as np
 
 import latentkit
 from latentkit.checks import whole_number
+from latentkit.data.schema import Schema
 from latentkit.data.tables import Picked
 from latentkit.engine.contract import Model, Part
 from latentkit.engine.loop import Status
@@ -24,6 +25,7 @@ from latentkit.result import Fit, params_for
 
 FORMAT = 1
 MAX_BYTES = 2**32  # unpacked
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error)
 _ARRAYS = ("model", "params", "estimates", "history")  # the fields of a Fit that are not plain JSON
 
 
@@ -65,7 +67,21 @@ def describe(part: Part) -> dict[str, Any]:
     if _built_in(name) is not type(part):
         return {"name": name}
     values = {argument: getattr(part, argument) for argument in inspect.signature(type(part)).parameters}
-    return {"name": name, "arguments": {key: describe(v) if isinstance(v, Part) else v for key, v in values.items()}}
+    return {"name": name, "arguments": {key: _encoded(value) for key, value in values.items()}}
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, dict):  # whose keys JSON could not hold
+        return {"items": _encoded(tuple(value.items()))}
+    if isinstance(value, tuple):
+        return list(map(_encoded, value))
+    return describe(value) if isinstance(value, Part) else value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(_decoded(value["items"])) if "items" in value else _build(value)
+    return tuple(map(_decoded, value)) if isinstance(value, list) else value
 
 
 def _built_in(name: str) -> type[Part] | None:
@@ -81,7 +97,7 @@ def _build(description: dict[str, Any]) -> Any:
     part = _built_in(description["name"])
     if part is None or "arguments" not in description:
         raise _Refused(f"it uses {description['name']}, which is not built in. Pass it: lk.load(path, model=...).")
-    return part(**{key: _build(v) if isinstance(v, dict) else v for key, v in description["arguments"].items()})
+    return part(**{key: _decoded(v) for key, v in description["arguments"].items()})
 
 
 def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Fit:
@@ -91,7 +107,7 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Fit:
             return _read(file, model)
         except _Refused as error:
             raise ValueError(f"Cannot load {path}: {error}") from None
-        except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except _DAMAGE as error:
             raise ValueError(f"{path} is not a saved latentkit model, or it is damaged ({error}).") from None
 
 
@@ -117,7 +133,8 @@ def _read(file: IO[bytes], model: Model | None) -> Fit:
     n_columns = whole_number("n_columns", fields["n_columns"], 1)
     if model.n_columns(estimates) not in (None, n_columns):
         raise ValueError("its estimates and its columns disagree")
-    fields["columns"] = fields["columns"] and tuple(fields["columns"])
+    fields["columns"], fields["alphabets"] = _decoded([fields["columns"], fields.get("alphabets")])
+    model = model.bind(Schema(fields["columns"], fields["alphabets"] or (None,) * n_columns))
     fields["picked"] = fields["picked"] and Picked(*fields["picked"])
     fields["status"] = fields["status"] and Status(fields["status"])
     fields["search"] = fields["search"] and SearchReport(**fields["search"])

@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from latentkit.engine import runtime
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
@@ -8,6 +10,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def compilations():
     """A list that grows by one name for each program that JAX compiles."""
     names = []
+    if runtime._programs.size > runtime._Programs.BUDGET / 2:  # else they might be dropped in the middle of the test
+        runtime._programs = runtime._Programs()
 
     def listen(event, _, **details):
         if event.endswith("backend_compile_duration"):

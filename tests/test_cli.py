@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from support import MEASUREMENTS, PENGUINS
+from support import MEASUREMENTS, PENGUINS, same_partition
 
 import latentkit as lk
 from latentkit import cli
@@ -130,3 +130,32 @@ def test_other_models_and_criteria(run, kind):
     assert record["silhouette"] > 0.95
     with pytest.raises(ValueError, match="--covariance applies"):
         run(*arguments, "--covariance", "full")
+
+
+def test_an_hmm_on_a_long_table_of_mixed_columns(run, tmp_path):
+    rng, states = np.random.default_rng(0), np.arange(120) // 10 % 2
+    table = pd.DataFrame({"who": np.repeat(["ann", "bo", "cy"], 40), "day": np.tile(np.arange(40), 3)})
+    table = table.assign(
+        calls=rng.poisson(2 + 12 * states), mood=np.where(rng.random(120) < 0.2 + 0.6 * states, "up", "down")
+    )
+    table = table.sort_values("day", kind="stable")
+    common = ["fit", "data.csv", "--model", "hmm", "--groups", "who", "--components", "1:2", "--n-starts", "2"]
+    text = run(*common, "--family", "poisson", file=table.to_csv(index=False))
+    assert "who (groups), day (a row counter), mood (text)" in text
+    assert "HMM(Poisson(), 2) on 120 steps in 3 sequences" in text
+
+    run(*common, "--family", "calls=poisson", "mood=categorical", "--out", "run")
+    printed = pd.read_csv(io.StringIO(run("predict", "run/model.npz", "data.csv")))
+    assert same_partition(printed["label"], states[table.index])
+    np.testing.assert_allclose(printed["posterior_0"], lk.load(tmp_path / "run/model.npz").posterior(table)[:, 0])
+
+
+def test_latent_classes_use_the_columns_of_text(run):
+    rows = "".join(f"p{i},{'yes' if i % 3 else 'no'},{i % 2}\n" for i in range(30))
+    record = json.loads(
+        run("fit", "data.csv", "--family", "categorical", "--components", "1", "--json", file="name,a,b\n" + rows)
+    )
+    assert (record["columns"], record["alphabets"]) == (["a", "b"], [["no", "yes"], [0, 1]])
+    np.testing.assert_allclose(record["estimates"]["probabilities"], [[[1 / 3, 2 / 3], [0.5, 0.5]]])
+    with pytest.raises(ValueError, match="--df applies to --family student-t"):
+        run("fit", "data.csv", "--df", "3")

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxpr_as_fun
 from support import assert_same_estimates, blobs, em
 
 import latentkit as lk
-from latentkit.engine.lapack import call_with_single_matrices
+from latentkit.engine import runtime
+from latentkit.engine.lapack import with_single_matrices
 from latentkit.engine.runtime import parallel_map
 
 X, LABELS = blobs(400, 2, 3, apart=2.5)
@@ -207,11 +209,56 @@ def test_an_error_in_one_thread_is_raised():
 def test_large_batches_are_factorised_a_matrix_at_a_time():
     matrices = jnp.eye(40)[None] * jnp.arange(1.0, 5)[:, None, None]
 
-    def roots():
-        return call_with_single_matrices(lambda: jax.lax.cond(True, jnp.linalg.cholesky, jnp.copy, matrices))
+    roots = with_single_matrices(jax.make_jaxpr(lambda: jax.lax.cond(True, jnp.linalg.cholesky, jnp.copy, matrices))())
+    np.testing.assert_allclose(jaxpr_as_fun(roots)()[0], np.sqrt(matrices), rtol=1e-6)
+    assert "f32[40,40] = cholesky" in str(roots)
 
-    np.testing.assert_allclose(roots(), np.sqrt(matrices), rtol=1e-6)
-    assert "f32[40,40] = cholesky" in str(jax.make_jaxpr(roots)())
+
+def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, compilations):
+    monkeypatch.setattr(runtime, "_programs", runtime._Programs())
+    double = runtime.compiled(lambda x: 2 * x)
+    assert [double(np.ones(n)).sum() for n in (1, 2, 1)] == [2, 4, 2]
+    before = len(compilations)
+    double(np.ones(1))
+    assert len(compilations) == before
+    runtime._programs.size = runtime._Programs.BUDGET + 1
+    double(np.ones(1))
+    assert len(compilations) == before + 1
+
+
+class SubjectMeans(lk.Model):
+    """The mean over subjects of each one's mean, which is right only if no block splits a subject."""
+
+    def init(self, key, batch):
+        return {"mean": batch.x.mean()}
+
+    def _rows(self, batch):
+        sizes, totals = (jnp.zeros(len(batch.x)).at[batch.groups].add(v) for v in (1.0, batch.x[:, 0]))
+        return (totals / sizes.clip(1))[batch.groups], 1 / sizes[batch.groups]
+
+    def log_prob(self, params, batch):
+        means, shares = self._rows(batch)
+        return -shares * (means - params["mean"]) ** 2
+
+    def e_step(self, params, batch):
+        means, shares = self._rows(batch)
+        weights = batch.weights * shares
+        return (weights.sum(), weights @ means), batch.weights @ self.log_prob(params, batch)
+
+    def m_step(self, params, stats):
+        return {"mean": stats[1] / stats[0]}
+
+
+@pytest.mark.parametrize(("n_groups", "longest"), [(40, 30), (6000, 300)])
+def test_no_block_or_window_splits_a_group(n_groups, longest):
+    rng = np.random.default_rng(0)
+    ids = rng.permutation(np.repeat(np.arange(n_groups), rng.integers(1, longest, n_groups)))
+    x = rng.normal(size=len(ids)) + ids % 7
+    means = np.bincount(ids, x) / np.bincount(ids)
+    fit = lk.fit(SubjectMeans(), x, groups=ids)
+    assert fit.estimates["mean"] == pytest.approx(means.mean(), rel=1e-12)
+    first_seen = list(dict.fromkeys(ids.tolist()))
+    np.testing.assert_allclose(fit.log_prob(x, groups=ids), -((means[first_seen] - means.mean()) ** 2), atol=1e-10)
 
 
 def test_progress_is_shown_on_request_and_not_in_a_pipe(capsys):

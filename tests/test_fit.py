@@ -225,3 +225,15 @@ def test_newer_damaged_and_foreign_files_are_refused(fit, tmp_path):
     for contents in (whole[: len(whole) // 2], b"", b"a,b\n1,2\n"):
         path.write_bytes(contents)
         refused("damaged")
+
+
+def test_a_series_of_the_table_is_not_modelled_when_it_gives_the_weights():
+    table = TABLE.assign(w=1 + np.arange(len(TABLE)) % 2)
+    model = lk.GaussianMixture(1)
+    assert lk.fit(model, table, weights=table["w"]).columns == tuple(TABLE.columns)
+    assert lk.select([model], table, weights=table["w"]).best.columns == tuple(TABLE.columns)
+
+
+def test_a_list_of_rows_is_not_taken_for_groups():
+    with pytest.raises(ValueError, match="could be rows, or groups"):
+        lk.fit(lk.GaussianMixture(1), list(X))

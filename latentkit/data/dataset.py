@@ -1,60 +1,53 @@
-"""Checked rows, held once, in a buffer that compiled code can read in place."""
+"""Checked rows, held once, and the samples and folds that are taken from them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentkit.data.buffers import buffered, edges_of, grouped_span, ranges, slabs, span
+from latentkit.data.schema import Expected, Schema, Support
 from latentkit.data.summary import Summary
-from latentkit.data.tables import Picked, Source
-
-MAX_BLOCK = 2048  # rows; every block size divides it
+from latentkit.data.tables import Picked, Places
 
 
-def span(n_columns: int) -> int:
-    """Rows in the window that one compiled call sees: about 2 MB, whatever the number of rows."""
-    return max(4, 128 // n_columns) * MAX_BLOCK
+class Origin(NamedTuple):
+    """Where a dataset's rows were in the input."""
+
+    n: int  # rows in the input
+    rows: np.ndarray | None = None  # each row's position there; None when they are all there, in order
+    groups: np.ndarray | None = None  # each group's position among the input's groups
+    n_groups: int = 0
+    column: str | None = None  # that told the groups apart
+    n_empty: int = 0
+    picked: Picked | None = None
+    place: Places = Places()
 
 
-def allocate(shape: tuple[int, ...], dtype: Any, n_columns: int) -> np.ndarray:
-    """Room for `shape[0]` rows and one more window, on the 64-byte boundary that XLA needs to read without a copy.
+class Drawn(NamedTuple):
+    """Some rows of a dataset, with weights and groups of their own."""
 
-    The spare window is never touched past the last block, so it takes no physical memory.
-    """
-    shape = (shape[0] + span(n_columns), *shape[1:])
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    offset = -raw.ctypes.data % 64
-    return raw[offset : offset + size].view(dtype).reshape(shape)
+    rows: np.ndarray
+    weights: np.ndarray
+    lengths: np.ndarray | None = None
 
 
-def pad(buffer: np.ndarray, n: int) -> np.ndarray:
-    """Repeat the last of `n` real rows up to the end of its block."""
-    buffer[n : n + -n % MAX_BLOCK] = buffer[n - 1]
-    return buffer
+def spare_rows(n_columns: int, edges: np.ndarray | None) -> int:
+    return span(n_columns) if edges is None else grouped_span(n_columns, np.diff(edges).max(initial=1))
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Complete, finite rows with positive weights."""
+    """Complete, finite rows with positive weights. The rows of a group are together, and share its weight."""
 
     x_buffer: np.ndarray
     weights_buffer: np.ndarray | None  # None when every weight is 1
     n: int
-    columns: tuple[str, ...] | None = None
-    kept: np.ndarray | None = None  # which input rows these are; None when all of them
-    n_empty: int = 0
-    picked: Picked | None = None
-
-    @classmethod
-    def of(cls, x: np.ndarray, weights: np.ndarray | None = None) -> "Dataset":
-        """A copy of rows that are already checked."""
-        n, d = x.shape
-        buffer = allocate(x.shape, x.dtype, d)
-        buffer[:n] = x
-        return cls(pad(buffer, n), None if weights is None else beside(weights, x.dtype, d), n)
+    schema: Schema
+    edges: np.ndarray | None = None  # group i is rows edges[i] to edges[i + 1]
+    origin: Origin = field(default_factory=lambda: Origin(0))
 
     @property
     def x(self) -> np.ndarray:
@@ -67,6 +60,17 @@ class Dataset:
         return self.weights_buffer[: self.n]
 
     @cached_property
+    def lengths(self) -> np.ndarray:
+        """The rows in each independent unit."""
+        return np.broadcast_to(1, self.n) if self.edges is None else np.diff(self.edges)
+
+    @cached_property
+    def groups_buffer(self) -> np.ndarray:
+        """For each row, the first row of its group."""
+        assert self.edges is not None
+        return self.beside(np.repeat(self.edges[:-1].astype(np.int32), self.lengths), np.int32)
+
+    @cached_property
     def total_weight(self) -> float:
         return float(self.n if self.weights_buffer is None else self.weights.sum(dtype=np.float64))
 
@@ -77,110 +81,111 @@ class Dataset:
 
     @cached_property
     def summary(self) -> Summary:
-        return Summary(self.x, self.columns)
+        return Summary(self.x, self.schema)
+
+    def beside(self, values: np.ndarray, dtype: Any) -> np.ndarray:
+        """A value a row, laid out like the rows' own buffer."""
+        return buffered(values, dtype, spare_rows(self.schema.n_columns, self.edges))
+
+    def take(self, drawn: Drawn) -> "Dataset":
+        edges = None if drawn.lengths is None else edges_of(drawn.lengths)
+        spare, dtype = spare_rows(self.schema.n_columns, edges), self.x_buffer.dtype
+        weights = None if (drawn.weights == 1).all() else buffered(drawn.weights, dtype, spare)
+        rows = drawn.rows if self.origin.rows is None else self.origin.rows[drawn.rows]
+        origin = self.origin._replace(rows=rows, groups=None)
+        return Dataset(buffered(self.x[drawn.rows], dtype, spare), weights, len(rows), self.schema, edges, origin)
+
+    def placeholder(self) -> "Dataset":
+        """One row of zeros with the same layout."""
+        edges = None if self.edges is None else np.arange(2)
+        x = np.zeros((1, self.schema.n_columns))
+        return Dataset(buffered(x, self.x.dtype, spare_rows(x.size, edges)), None, 1, self.schema, edges)
 
     def subset(self, chosen: np.ndarray) -> "Dataset":
-        weights = None if self.weights_buffer is None else self.weights[chosen]
-        return replace(Dataset.of(self.x[chosen], weights), columns=self.columns)
+        """The units for which `chosen` is true."""
+        rows = np.flatnonzero(np.repeat(chosen, self.lengths))
+        return self.take(Drawn(rows, self.weights[rows], None if self.edges is None else self.lengths[chosen]))
 
-    def draw(self, rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The positions of a random sample, and how often each was drawn."""
+    def cut(self, longest: int) -> "Dataset":
+        """The same rows, with each long group cut into equal stretches of at most `longest` rows."""
+        assert self.edges is not None
+        counts = -(-self.lengths // longest)
+        within = ranges(np.zeros_like(counts), counts) * np.repeat(self.lengths, counts) // np.repeat(counts, counts)
+        return replace(self, edges=np.append(np.repeat(self.edges[:-1], counts) + within, self.n))
+
+    @property
+    def ungrouped(self) -> "Dataset":
+        return self if self.edges is None else self._rows
+
+    @cached_property
+    def _rows(self) -> "Dataset":
+        return replace(self, edges=None)
+
+    def draw(self, rng: np.random.Generator, size: int) -> Drawn:
+        """A random sample of units with about `size` rows. A unit's weight is how often it was drawn."""
+        n_units = len(self.lengths)
+        count = max(1, size * n_units // self.n)
         if self.weights_buffer is None:
-            return np.sort(rng.choice(self.n, size, replace=False, shuffle=False)), np.ones(size)
-        ends = np.cumsum(self.weights, dtype=np.float64)
-        return np.unique(np.searchsorted(ends, rng.random(size) * ends[-1]), return_counts=True)
+            units, counts = np.sort(rng.choice(n_units, count, replace=False, shuffle=False)), np.ones(count)
+        else:
+            ends = np.cumsum(self.weights if self.edges is None else self.weights[self.edges[:-1]], dtype=np.float64)
+            units, counts = np.unique(np.searchsorted(ends, rng.random(count) * ends[-1]), return_counts=True)
+        if self.edges is None:
+            return Drawn(units, counts)
+        lengths = self.lengths[units]
+        return Drawn(ranges(self.edges[units], lengths), np.repeat(counts, lengths), lengths)
 
-    def refuse_lost_precision(self, source: Source) -> None:
-        """Raise if narrowing the source to this dtype has rounded a column's variation away."""
-        if self.x.dtype == np.float64:
-            return
+    @cached_property
+    def distinct(self) -> "Dataset | None":
+        """Each distinct row once, weighted by its count; None if that saves too little to pay for finding them."""
         sample = self.summary.sample
-        coarse = self.summary.epsilon * np.abs(sample).max(axis=0) > 0.01 * sample.std(axis=0)
-        rows = np.arange(min(self.n, 64)) if self.kept is None else np.flatnonzero(self.kept)[:64]
-        for column in np.flatnonzero(coarse).tolist():
-            given = np.array([source.value(row, column) for row in rows.tolist()])
-            if np.ptp(given) > 0 and (given != self.x[: len(rows), column]).any():
-                raise ValueError(
-                    f"{self.x.dtype} cannot hold {self.summary.names(np.array([column]))}: its values, near "
-                    f"{given[0]:g}, are too large for their spread. Subtract that offset, or use dtype='float64'."
-                )
+        if self.n < 512 or len(np.unique(sample @ _mixer(sample.shape[1]))) > 0.75 * len(sample):
+            return None
+        import pandas as pd
+
+        codes, keys = pd.factorize(self.x @ _mixer(sample.shape[1]))
+        rows = np.empty(len(keys), int)
+        rows[codes] = np.arange(self.n)
+        if not all((self.x[slab] == self.x[rows[codes[slab]]]).all() for slab in slabs(*self.x.shape)):
+            return None  # two rows shared a key
+        weights = np.bincount(codes, None if self.weights_buffer is None else self.weights)
+        exact = weights.max() < 1 / np.finfo(self.x.dtype).eps and weights.sum() >= self.n
+        return self.take(Drawn(rows, weights)) if exact else None
+
+    def place(self, row: int, column: int | None = None) -> str:
+        """What messages call a row, or a cell."""
+        return self.origin.place(row if self.origin.rows is None else int(self.origin.rows[row]), column)
+
+    def refuse_outside(self, expected: Sequence[Expected]) -> None:
+        """Raise for the first value that its column's support does not allow."""
+        for support in dict.fromkeys(each for each in expected if isinstance(each, Support)):
+            columns = [j for j, each in enumerate(expected) if each == support]
+            for slab in slabs(*self.x.shape):
+                values = self.x[slab] if len(columns) == len(expected) else self.x[slab, columns]
+                if not (allowed := support.allows(values)).all():
+                    row, column = np.argwhere(~allowed)[0].tolist()
+                    place = self.place(slab.start + row, columns[column])
+                    raise ValueError(f"The value in {place} is {values[row, column]:.15g}. {support.rule}")
+
+    def gather(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each input row, the values of these rows."""
+        return values if self.origin.rows is None else values[self.origin.rows]
 
     def restore(self, values: np.ndarray, fill: Any) -> np.ndarray:
-        """A value for each input row, with `fill` for those that were left out."""
-        if self.kept is None:
+        """A value for each input row, in the input's order, with `fill` for those that were left out."""
+        if self.origin.rows is None:
             return values
-        full = np.empty((len(self.kept), *values.shape[1:]), values.dtype)
-        full[self.kept], full[~self.kept] = values, fill
+        full = np.full((self.origin.n, *values.shape[1:]), fill, values.dtype)
+        full[self.origin.rows] = values
+        return full
+
+    def restore_groups(self, values: np.ndarray, fill: Any) -> np.ndarray:
+        """Likewise, a value for each input group."""
+        full = np.full((self.origin.n_groups, *values.shape[1:]), fill, values.dtype)
+        full[self.origin.groups] = values
         return full
 
 
-def beside(values: np.ndarray, dtype: Any, n_columns: int) -> np.ndarray:
-    """A value a row, laid out like the rows' own buffer."""
-    buffer = allocate(values.shape, dtype, n_columns)
-    buffer[: len(values)] = values
-    return pad(buffer, len(values))
-
-
-def as_dataset(source: Source, weights: np.ndarray | None, dtype: np.dtype) -> Dataset:
-    """Copy and check the source. Rows with no values, or with weight zero, are left out."""
-    n, d = source.shape
-    buffer = allocate((n, d), dtype, d)
-    with np.errstate(over="ignore"):  # a value that overflows the dtype is named below
-        source.copy_to(buffer[:n])
-    limit = float(np.sqrt(np.finfo(dtype).max)) / 1e3  # sums of squares must not overflow
-    kept = None
-    for rows in _slabs(n, d):
-        slab = buffer[rows]
-        if not (-limit < slab.min() and slab.max() < limit):  # false for NaN too
-            kept = np.ones(n, bool) if kept is None else kept
-            kept[rows] = ~np.isnan(slab).all(axis=1)
-            _refuse_bad_cells(source, kept[rows, None] & ~(np.abs(slab) < limit), rows.start, dtype)
-    n_empty = 0 if kept is None else n - int(kept.sum())
-    if weights is not None:
-        check_weights(weights, kept, source)
-        if not (weights > 0).all():
-            kept = weights > 0 if kept is None else kept & (weights > 0)
-    if kept is not None:
-        n = _compact(buffer, kept)
-    if weights is not None and n:
-        weights = beside(weights if kept is None else weights[kept], dtype, d)
-    return Dataset(pad(buffer, n), weights if n else None, n, source.columns, kept, n_empty, source.picked)
-
-
-def _slabs(n: int, d: int) -> Iterator[slice]:
-    step = max(1, 2**16 // d)
-    return (slice(start, min(start + step, n)) for start in range(0, n, step))
-
-
-def _refuse_bad_cells(source: Source, bad: np.ndarray, first_row: int, dtype: np.dtype) -> None:
-    if not bad.any():
-        return
-    row, column = (int(i) for i in np.argwhere(bad)[0])
-    value, place = source.value(first_row + row, column), source.place(first_row + row, column)
-    if np.isnan(value):
-        raise ValueError(
-            f"The value in {place} is missing (NaN). Only complete rows can be used: "
-            "drop or fill the incomplete rows, or leave that column out."
-        )
-    if np.isinf(value):
-        raise ValueError(f"The value in {place} is {value}. Every value must be finite.")
-    raise ValueError(f"The value in {place} is {value:g}, too large to square in {dtype}. Change that column's units.")
-
-
-def check_weights(weights: np.ndarray, kept: np.ndarray | None, source: Source) -> None:
-    bad = ~(np.isfinite(weights) & (weights >= 0))
-    rows: Sequence[int] = np.flatnonzero(bad if kept is None else bad & kept)[:1].tolist()
-    if rows:
-        raise ValueError(
-            f"The weight of {source.place(rows[0])} is {weights[rows[0]]}. Weights must be finite and not negative."
-        )
-
-
-def _compact(buffer: np.ndarray, kept: np.ndarray) -> int:
-    """Move the kept rows to the front, in place, and count them."""
-    end = 0
-    for rows in _slabs(len(kept), buffer.shape[1]):
-        moved = buffer[rows][kept[rows]]
-        buffer[end : end + len(moved)] = moved
-        end += len(moved)
-    return end
+def _mixer(n_columns: int) -> np.ndarray:
+    """Coefficients under which different rows of whole numbers almost surely get different sums."""
+    return np.random.default_rng(0).uniform(1, 2, n_columns)

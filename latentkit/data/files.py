@@ -6,8 +6,6 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from latentkit.checks import one_of, whole_number
 
 if TYPE_CHECKING:
@@ -70,21 +68,36 @@ def read_table(
     return table
 
 
-def default_columns(table: "pd.DataFrame") -> tuple[list[str], dict[str, str]]:
+def default_columns(
+    table: "pd.DataFrame", groups: str | None = None, labels: bool = False
+) -> tuple[list[str], dict[str, str]]:
     """The columns to model when none are named, and why each other one is left out.
 
-    A column that is mostly numbers is kept even if some cells are not, so that those cells are reported.
+    A column that is mostly numbers is kept even if some cells are not, so that those cells are reported. For a
+    model of `labels`, so is a column of text, unless nearly every row has its own value.
     """
     left_out = {}
     for name, column in table.items():
         name, values = str(name), column.dropna()
         numeric = values.dtype.kind in "fiu"
-        if values.empty:
+        if name == groups:
+            left_out[name] = "groups"
+        elif values.empty:
             left_out[name] = "empty"
         elif re.fullmatch(_LIKE_AN_ID, name):
             left_out[name] = "an id"
-        elif numeric and len(values) > 2 and values.iloc[0] in (0, 1) and (np.diff(values) == 1).all():
+        elif numeric and (_counts_rows(values) or (groups in table and _counts_rows(values, table[groups]))):
             left_out[name] = "a row counter"
+        elif labels:
+            if values.nunique() > max(10, 0.9 * len(values)):
+                left_out[name] = "a different value in nearly every row"
         elif not numeric and values.astype(str).str.fullmatch(_LIKE_A_NUMBER).mean() < 0.5:
             left_out[name] = "text"
     return [name for name in table.columns if name not in left_out], left_out
+
+
+def _counts_rows(values: Any, groups: Any = None) -> bool:
+    """Whether the values go up by one a row, within any groups. A short run must start at 0 or 1; a long one, as of
+    years, may start anywhere."""
+    steps = (values if groups is None else values.groupby(groups)).diff().dropna()
+    return bool((steps == 1).all() and len(steps) >= (2 if values.iloc[0] in (0, 1) else 10))

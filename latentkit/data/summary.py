@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from latentkit.checks import listed
-from latentkit.data.tables import column_name
+from latentkit.data.schema import Schema
 
 SAMPLE = 2048
 
@@ -17,14 +17,21 @@ class Summary:
     A sample settles the usual case. Whatever would be an error is confirmed on all rows.
     """
 
-    def __init__(self, x: np.ndarray, columns: tuple[str, ...] | None) -> None:
-        self.x, self.columns = x, columns
+    def __init__(self, x: np.ndarray, schema: Schema) -> None:
+        self.x, self.schema = x, schema
         self.n_rows, self.n_columns = x.shape
         self.epsilon = float(np.finfo(x.dtype).eps)
+        self._parts: dict[tuple[int, ...], Summary] = {}
 
     def names(self, columns: np.ndarray) -> str:
         """'column 2', or "columns 'a', 'b'"."""
-        return ("column " if len(columns) == 1 else "columns ") + listed(column_name(self.columns, j) for j in columns)
+        return ("column " if len(columns) == 1 else "columns ") + listed(map(self.schema.name, columns))
+
+    def take(self, columns: tuple[int, ...]) -> "Summary":
+        """The summary of some of the columns."""
+        if columns not in self._parts:
+            self._parts[columns] = Summary(self.x[:, columns], self.schema.take(columns))
+        return self._parts[columns]
 
     @cached_property
     def sample(self) -> np.ndarray:
@@ -52,7 +59,7 @@ class Summary:
         seen: set[bytes] = set()
         start, step = 0, 2 * enough
         while start < self.n_rows and len(seen) < enough:
-            rows = self.x[start : start + step] + 0.0  # makes -0.0 and 0.0 the same bytes
+            rows = np.add(self.x[start : start + step], 0.0, order="C")  # makes -0.0 and 0.0 the same bytes
             seen.update(rows.view(f"V{rows[0].nbytes}").ravel().tolist())
             start, step = start + step, min(4 * step, 2**16)
         return min(len(seen), enough)

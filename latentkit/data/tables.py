@@ -1,8 +1,8 @@
-"""Arrays and dataframes, seen as named columns of numbers without copying them."""
+"""Arrays and dataframes, seen as named columns without copying them."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +17,39 @@ class Picked(NamedTuple):
     out_of: int
 
 
+class Places(NamedTuple):
+    """What messages call the input's rows and columns."""
+
+    columns: tuple[str, ...] | None = None
+    first_row: int = 0
+    lengths: np.ndarray | None = None  # of the items, if the input was a list
+
+    def __call__(self, row: int, column: int | None = None) -> str:
+        where = f"row {row + self.first_row}"
+        if self.lengths is not None:
+            item = int(np.searchsorted(np.cumsum(self.lengths), row, side="right"))
+            where = f"sequence {item}, row {row - self.lengths[:item].sum()}"
+        return where if column is None else f"{where}, column {column_name(self.columns, column)}"
+
+
 class Source(ABC):
     """The columns to model, and the other values that go with their rows."""
 
     shape: tuple[int, int]
-    columns: tuple[str, ...] | None
+    place: Places
     picked: Picked | None = None
-    first_row = 0  # what messages call the first row
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        return self.place.columns
 
     @abstractmethod
-    def copy_to(self, out: np.ndarray) -> None: ...
+    def cells(self, column: int) -> np.ndarray:
+        """A modelled column, of any type."""
 
     @abstractmethod
-    def value(self, row: int, column: int) -> float: ...
+    def numbers(self, column: int) -> np.ndarray:
+        """A modelled column, as numbers."""
 
     @abstractmethod
     def named(self, name: str) -> np.ndarray:
@@ -37,17 +57,49 @@ class Source(ABC):
 
     @abstractmethod
     def raw(self, name: str) -> np.ndarray:
-        """A column of any type."""
+        """A column of any type, modelled or not."""
 
-    def place(self, row: int, column: int | None = None) -> str:
-        where = f"row {row + self.first_row}"
-        return where if column is None else f"{where}, column {column_name(self.columns, column)}"
+    def column_of(self, values: Any) -> str | None:
+        """The table's column, if any, that `values` names or was taken from."""
+        return None
 
-    def per_row(self, name: str, values: Any) -> np.ndarray:
-        """`values` as one number a row. A string names a column."""
-        values = self.named(values) if isinstance(values, str) else _numbers(values, name)
+    def copy_to(self, out: np.ndarray, coded: Mapping[int, np.ndarray]) -> None:
+        """Write the columns into rows, a slab at a time so that the strided writes stay in the cache."""
+        columns = [coded[j] if j in coded else self.numbers(j) for j in range(self.shape[1])]
+        step = max(256, 2**16 // len(columns))
+        for start in range(0, len(out), step):
+            for position, column in enumerate(columns):
+                out[start : start + step, position] = column[start : start + step]
+
+    def values(self, name: str, values: Any) -> np.ndarray:
+        """`values` as numbers. A string names a column."""
+        return self.named(values) if isinstance(values, str) else as_numbers(values, name)
+
+    def per_row(self, name: str, values: Any, numeric: bool = True) -> np.ndarray:
+        """`values` as one value a row. A string names a column."""
+        if numeric:
+            values = self.values(name, values)
+        else:
+            values = self.raw(values) if isinstance(values, str) else np.asarray(values)
         if values.shape != self.shape[:1]:
             raise ValueError(f"{name} needs one value for each of the {self.shape[0]} rows, got shape {values.shape}.")
+        return values
+
+    def _parse(self, column: str, cells: Sequence[Any]) -> np.ndarray:
+        values = np.empty(len(cells))
+        for row, cell in enumerate(cells):
+            try:
+                values[row] = np.nan if cell is None else float(cell)
+            except (TypeError, ValueError):
+                comma = isinstance(cell, str) and re.fullmatch(r"\s*-?\d+,\d+\s*", cell)
+                remedy = (
+                    "If that is a decimal comma, read the file with decimal ','; if not, remove it."
+                    if comma
+                    else "Correct that cell, name the columns to model, or use the Categorical family for labels."
+                )
+                raise ValueError(
+                    f"Column {column} holds {cell!r} in {self.place(row)}, which is not a number. {remedy}"
+                ) from None
         return values
 
 
@@ -56,31 +108,69 @@ def column_name(columns: Sequence[str] | None, column: int) -> str:
 
 
 def as_source(data: Any, columns: Any = None, besides: Sequence[Any] = ()) -> Source:
-    """The `columns` of an array or a table; by default all of them but those named in `besides`."""
+    """The `columns` of an array, a table or a list of either.
+
+    By default they are all but those in `besides`, which holds names, or series taken from the table.
+    """
     if isinstance(columns, str | int):
         columns = [columns]
     if isinstance(data, Source):
         return data
-    if is_table(data):
-        source = TableSource(data, columns, [name for name in besides if isinstance(name, str)])
-    else:
-        source = ArraySource(data, columns)
+    data, lengths = _joined(data)
+    source = TableSource(data, columns, besides) if is_table(data) else ArraySource(data, columns)
+    source.place = source.place._replace(lengths=lengths)
     if 0 in source.shape:
         raise ValueError(f"The data is empty: it has {source.shape[0]} rows and {source.shape[1]} columns to model.")
     return source
 
 
 def is_table(data: Any) -> bool:
-    if isinstance(data, np.ndarray):
+    """Whether `data` is a dataframe or a series, or a list of them."""
+    if isinstance(data, list | tuple):
+        return bool(data) and not isinstance(data[0], list | tuple) and is_table(data[0])
+    if isinstance(data, np.ndarray | str | int | float):
         return False
     from narwhals.dependencies import is_into_dataframe, is_into_series
 
     return is_into_dataframe(data) or is_into_series(data)
 
 
+def _joined(data: Any) -> tuple[Any, np.ndarray | None]:
+    """A list of sequences as one array or table, with their lengths. Anything else passes through."""
+    if getattr(data, "ndim", None) == 3:
+        return data.reshape(data.shape[0] * data.shape[1], data.shape[2]), np.full(len(data), data.shape[1])
+    if not isinstance(data, list | tuple) or not data or np.isscalar(data[0]) or getattr(data[0], "ndim", 1) == 0:
+        return data, None
+    try:
+        lengths = np.array([len(item) for item in data])
+    except TypeError:
+        return data, None
+    if isinstance(data[0], list | tuple) and np.ptp(lengths) == 0 and np.ndim(data[0]) == 1:  # rows
+        return data, None
+    if not lengths.all():
+        raise ValueError(f"Sequence {lengths.argmin()} is empty.")
+    if all(map(is_table, data)):
+        import narwhals as nw
+
+        tables = [_frame(item) for item in data]
+        tables = [t.rename({t.columns[0]: tables[0].columns[0]}) if np.ndim(data[0]) == 1 else t for t in tables]
+        _refuse_unlike([sorted(map(str, table.columns)) for table in tables], "the columns")
+        return nw.concat([table[:, tables[0].columns] for table in tables]).to_native(), lengths
+    arrays = [_array(item, f"Sequence {i}") for i, item in enumerate(data)]
+    arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
+    _refuse_unlike([array.shape[1:] for array in arrays], "rows of shape")
+    return np.concatenate(arrays), lengths
+
+
+def _refuse_unlike(kinds: list[Any], what: str) -> None:
+    for i, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise ValueError(f"Sequence {i} has {what} {kind}, but sequence 0 has {what} {kinds[0]}.")
+
+
 class ArraySource(Source):
     def __init__(self, data: Any, columns: Sequence[Any] | None) -> None:
-        array = _numbers(data, "The data")
+        array = _array(data, "The data")
         if array.ndim not in (1, 2):
             raise ValueError(f"The data must be rows by columns, or one column; got shape {array.shape}.")
         self.array = array[:, None] if array.ndim == 1 else array
@@ -88,19 +178,22 @@ class ArraySource(Source):
         for column in () if columns is None else columns:
             if not isinstance(column, int | np.integer) or not 0 <= column < d:
                 raise ValueError(f"An array's columns are chosen by position, 0 to {d - 1}; got {column!r}.")
-        self.positions = None if columns is None else list(map(int, columns))
-        self.picked = None if self.positions is None else Picked(self.positions, d)
-        self.shape = (n, d if self.positions is None else len(self.positions))
-        self.columns = None
+        self.positions = list(range(d) if columns is None else map(int, columns))
+        self.picked = None if columns is None else Picked(self.positions, d)
+        self.shape, self.place = (n, len(self.positions)), Places()
 
-    def copy_to(self, out: np.ndarray) -> None:
-        if self.positions is None:
-            out[:] = self.array
+    def copy_to(self, out: np.ndarray, coded: Mapping[int, np.ndarray]) -> None:
+        if self.picked or coded or self.array.dtype.kind not in "biuf":
+            super().copy_to(out, coded)
         else:
-            _interleave([self.array[:, position] for position in self.positions], out)
+            out[:] = self.array
 
-    def value(self, row: int, column: int) -> float:
-        return float(self.array[row, column if self.positions is None else self.positions[column]])
+    def cells(self, column: int) -> np.ndarray:
+        return self.array[:, self.positions[column]]
+
+    def numbers(self, column: int) -> np.ndarray:
+        cells = self.cells(column)
+        return cells if cells.dtype.kind in "biuf" else self._parse(str(column), cells.tolist())
 
     def named(self, name: str) -> np.ndarray:
         raise ValueError(f"{name!r} names a column, but the data is an array. Pass the values themselves.")
@@ -109,28 +202,21 @@ class ArraySource(Source):
 
 
 class TableSource(Source):
-    def __init__(self, data: Any, columns: Sequence[Any] | None, besides: Sequence[str], first_row: int = 0) -> None:
-        import narwhals as nw
-
-        try:
-            table = nw.from_native(data, eager_only=True, allow_series=True)
-        except nw.exceptions.DuplicateError as error:
-            raise ValueError(f"The table's columns need distinct names. {error}") from None
-        self.table = table.to_frame() if isinstance(table, nw.Series) else table
-        self.first_row = first_row
+    def __init__(self, data: Any, columns: Sequence[Any] | None, besides: Sequence[Any], first_row: int = 0) -> None:
+        self.table = _frame(data)
         self.labels = {str(label): label for label in self.table.columns}
-        names = [name for name in self.labels if name not in besides] if columns is None else list(map(str, columns))
-        if repeated := {name for name in names if names.count(name) > 1}:
+        others = set(map(self.column_of, besides))
+        self.names = [n for n in self.labels if n not in others] if columns is None else list(map(str, columns))
+        if repeated := {name for name in self.names if self.names.count(name) > 1}:
             raise ValueError(f"The column {min(repeated)!r} is listed twice.")
-        self.columns = tuple(names)
-        self.shape = (len(self.table), len(names))
-        self.arrays = [self.named(name) for name in names]
+        self._refuse_absent(self.names)
+        self.shape, self.place = (len(self.table), len(self.names)), Places(tuple(self.names), first_row)
 
-    def copy_to(self, out: np.ndarray) -> None:
-        _interleave(self.arrays, out)
+    def cells(self, column: int) -> np.ndarray:
+        return self.raw(self.names[column])
 
-    def value(self, row: int, column: int) -> float:
-        return float(self.arrays[column][row])
+    def numbers(self, column: int) -> np.ndarray:
+        return self.named(self.names[column])
 
     def named(self, name: str) -> np.ndarray:
         import narwhals as nw
@@ -142,45 +228,43 @@ class TableSource(Source):
         if series.dtype.is_numeric() or series.dtype == nw.Boolean:
             return series.cast(nw.Float64).to_numpy()
         cells = [None if null else cell for cell, null in zip(series.to_list(), series.is_null(), strict=True)]
-        return self._parse(name, cells)
+        return self._parse(repr(name), cells)
 
     def raw(self, name: str) -> np.ndarray:
         return self._series(name).to_numpy()
 
+    def column_of(self, values: Any) -> str | None:
+        if isinstance(values, str):
+            return values if values in self.labels else None
+        name = str(getattr(values, "name", None))
+        column = self._series(name).to_native() if name in self.labels else None
+        return name if column is not None and type(values) is type(column) and column.equals(values) else None
+
     def _series(self, name: str) -> Any:
-        if name not in self.labels:
-            raise ValueError(
-                f"The data has no column {name!r}.{suggest(name, self.labels)} "
-                f"Its columns are {listed(map(repr, self.labels))}."
-            )
+        self._refuse_absent([name])
         return self.table.get_column(self.labels[name])
 
-    def _parse(self, name: str, cells: list[Any]) -> np.ndarray:
-        values = np.empty(len(cells))
-        for row, cell in enumerate(cells):
-            try:
-                values[row] = np.nan if cell is None else float(cell)
-            except (TypeError, ValueError):
-                comma = isinstance(cell, str) and re.fullmatch(r"\s*-?\d+,\d+\s*", cell)
-                remedy = (
-                    "If that is a decimal comma, read the file with decimal ','; if not, remove it." if comma else ""
-                )
+    def _refuse_absent(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.labels:
                 raise ValueError(
-                    f"Column {name!r} holds {cell!r} in {self.place(row)}, which is not a number. "
-                    + (remedy or "Correct that cell, or name the columns to model.")
-                ) from None
-        return values
+                    f"The data has no column {name!r}.{suggest(name, self.labels)} "
+                    f"Its columns are {listed(map(repr, self.labels))}."
+                )
 
 
-def _interleave(columns: Sequence[np.ndarray], out: np.ndarray) -> None:
-    """Write columns into rows, a slab at a time so that the strided writes stay in the cache."""
-    step = max(256, 2**16 // len(columns))
-    for start in range(0, len(out), step):
-        for position, column in enumerate(columns):
-            out[start : start + step, position] = column[start : start + step]
+def _frame(data: Any) -> Any:
+    import narwhals as nw
+
+    try:
+        table = nw.from_native(data, eager_only=True, allow_series=True)
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"The table's columns need distinct names. {error}") from None
+    return table.to_frame() if isinstance(table, nw.Series) else table
 
 
-def _numbers(values: Any, name: str) -> np.ndarray:
+def _array(values: Any, name: str) -> np.ndarray:
+    """An array of numbers or of labels."""
     if isinstance(values, str | bytes) or hasattr(values, "__fspath__"):
         raise ValueError(f"{name} must be an array or a table, got the path {values!r}. Read it with lk.read_table.")
     if hasattr(values, "toarray"):
@@ -191,8 +275,17 @@ def _numbers(values: Any, name: str) -> np.ndarray:
         values = np.ma.filled(values.astype(np.float64), np.nan)
     try:
         array = np.asarray(values)
-        if array.dtype.kind in "cmM":
+        if array.dtype.kind in "cmMV":
             raise TypeError(f"its dtype is {array.dtype}")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}.") from None
+    # NumPy turns the numbers of a mixed list into text, NaN included.
+    return np.array(values, object) if array.dtype.kind == "U" and array is not values else array
+
+
+def as_numbers(values: Any, name: str) -> np.ndarray:
+    array = _array(values, name)
+    try:
         return array if array.dtype.kind in "biuf" else array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of real numbers: {error}.") from None

@@ -1,27 +1,48 @@
 """The rows that a model's methods see."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
+
+SHORT = 2**13  # rows of sequences that count as small data
+MANY = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Extent:
+    """The rows of a window that are real. A chain reads no others, so that its cost does not depend on the window."""
+
+    first: Any
+    stop: Any
+    many: bool = jax.tree.static(default=False)  # whether no sequence holds more than 1 / MANY of those rows
 
 
 class Batch(NamedTuple):
     """A block of rows. Padding is a real row at weight zero, so every sum must use `weights`.
 
-    `labels` holds a known component a row, with -1 for unknown, and `start` is the position of the first row in the
-    data. The fields after those are None for a model of independent, unconditioned rows.
+    The rows of a group are together and in order. `groups` gives each row the position of its group's first row.
     """
 
     x: Float[Array, "n d"]
     weights: Float[Array, " n"]
-    labels: Int[Array, " n"] | None = None
-    start: Int[Array, ""] | None = None
+    labels: Int[Array, " n"] | None = None  # a known component a row, with -1 for unknown
+    start: Int[Array, ""] | None = None  # the position of the first row in the data
     covariates: Float[Array, "n c"] | None = None
     extras: dict[str, Array] | None = None
     groups: Int[Array, " n"] | None = None
+    parts: Int[Array, " n"] | None = None  # at a start, a part of that component, where components are mixtures
+    extent: Extent | None = None
 
     @classmethod
-    def of(cls, x: Any, weights: Any = None, labels: Any = None) -> "Batch":
+    def of(cls, x: Any, weights: Any = None, **fields: Any) -> "Batch":
         """A batch of NumPy or JAX arrays. The weights are 1 unless given."""
-        return cls._make((x, np.ones(len(x), x.dtype) if weights is None else weights, labels, None, None, None, None))
+        return cls(x, np.ones(len(x), x.dtype) if weights is None else weights, **fields)
+
+    def select(self, rows: Callable[[Any], Any]) -> "Batch":
+        """The batch with `rows` applied to every array that has a value a row."""
+        return jax.tree.map(rows, self._replace(start=None, extent=None))

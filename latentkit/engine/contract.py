@@ -5,19 +5,22 @@ Methods that take a `Batch` or statistics are traced by JAX and must be pure. Th
 
 import copy
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
 from latentkit.checks import estimate
+from latentkit.data.schema import Expected, Schema
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
-from latentkit.engine.rules import Posterior, Rule
+from latentkit.engine.numerics import NEVER
+from latentkit.engine.rules import Posterior, Rule, mode
 
 Params = Any  # any pytree of arrays
 Stats = Any  # any pytree of arrays that add up over rows
@@ -34,6 +37,14 @@ class Collapse(NamedTuple):
     cause: str  # completes "component 2 ..."
 
 
+class Units(Enum):
+    """What a model takes to be independent."""
+
+    ROWS = auto()  # even where groups are given
+    GROUPS = auto()  # or rows, if no groups are given
+    SEQUENCES = auto()  # groups whose rows are steps; with no groups, the data is one sequence
+
+
 class Part(eqx.Module):
     """The optional methods that models and families have in common. A part holds hyperparameters only."""
 
@@ -42,6 +53,24 @@ class Part(eqx.Module):
 
     measure: ClassVar[str | None] = None  # "continuous" for a density, "discrete" for a probability
     euclidean: ClassVar[bool] = False  # whether distance in the data's own units is what matters, as in K-means
+    blur: ClassVar[float] = 0.0  # the share of each row that a start spreads over all components, to avoid zeros
+    n_parts: ClassVar[int] = 1  # within each component, which a start must tell apart
+
+    def chosen_columns(self) -> list[str] | None:
+        """The columns of a table to model when the user names none; None for all."""
+        return None
+
+    def expects(self, schema: Schema, estimates: Mapping[str, Any] | None = None) -> list[Expected]:
+        """What each column must hold. `estimates` are given where there is no data to take an alphabet from."""
+        return [None] * schema.n_columns
+
+    def bind(self, schema: Schema) -> Self:
+        """The part with whatever it needs to know of the columns, in fitting and in prediction alike."""
+        return self
+
+    def coordinates(self, x: np.ndarray) -> np.ndarray:
+        """Rows as points between which distance makes sense, for starts and moves."""
+        return x
 
     def prepare(self, summary: Summary) -> Self:
         """Check the data, raising ValueError, and return the part with anything that it derives from the data."""
@@ -78,12 +107,30 @@ class Part(eqx.Module):
         return None
 
     def column_axes(self) -> dict[str, tuple[int, ...]]:
-        """For each estimate, the axes that run over the data's columns, so that tables can name them."""
+        """For each estimate, the axes that run over the data's columns, so that they can be matched by name."""
         return {}
+
+    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
+        """For tables: the labels along an estimate's axes, counted from the last, which is -1.
+
+        Each array of labels broadcasts against the estimate. An entry with the label None is padding.
+        """
+        return {
+            name: {
+                axis - estimates[name].ndim: np.array(names, object).reshape(
+                    -1, *[1] * (estimates[name].ndim - axis - 1)
+                )
+                for axis in axes
+            }
+            for name, axes in self.column_axes().items()
+        }
 
 
 class Model(Part):
     """A model that EM or MM can fit."""
+
+    units: ClassVar[Units] = Units.GROUPS
+    latent_estimates: ClassVar[tuple[str, ...]] = ()  # those that say nothing of where a component lies
 
     @abstractmethod
     def init(self, key: PRNGKeyArray, batch: Batch) -> Params:
@@ -98,12 +145,38 @@ class Model(Part):
         """Parameters that do not lower the objective, from the statistics of all rows."""
 
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, " n"]:
-        """Each row's log density."""
-        raise NotImplementedError(f"{type(self).__name__} defines no log_prob method.")
+        """Each row's log density. The rows of a group may share its log density out in any way."""
+        raise self._lacks("log_prob")
+
+    def predict(self, params: Params, batch: Batch) -> Array:
+        """Each row's most probable latent value."""
+        raise self._lacks("predict")
+
+    def posterior(self, params: Params, batch: Batch) -> Array:
+        """The distribution of each row's latent value, with the row as the first axis."""
+        raise self._lacks("posterior")
+
+    def distances(self, params: Params, batch: Batch) -> Float[Array, "n k"]:
+        """From each row to each centre."""
+        raise self._lacks("distances")
+
+    def inertia(self, params: Params, hard_log_likelihood: float, n: float) -> float | None:
+        return None
 
     def sample(self, params: Params, rng: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
         """`n` rows and their latent values."""
-        raise NotImplementedError(f"{type(self).__name__} defines no sample method.")
+        raise self._lacks("sample")
+
+    def _lacks(self, method: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} defines no {method} method.")
+
+    def as_family(self) -> "Family":
+        """The model as the distribution within each component of another."""
+        raise ValueError(f"{type(self).__name__} cannot serve as a family. Pass one, such as lk.Gaussian().")
+
+    def specialise(self, params: Params) -> Self:
+        """The model to compile for these parameters and all that EM makes of them."""
+        return self
 
     def collapse(self, params: Params, n: float, summary: Summary) -> Collapse | None:
         """What is wrong with a fit to `n` rows whose likelihood is not to be trusted."""
@@ -127,6 +200,7 @@ class Discrete(Model):
 
     n_components: eqx.AbstractVar[int]
     rule: ClassVar[Rule] = Posterior()
+    units: ClassVar[Units] = Units.ROWS
 
     @abstractmethod
     def blank(self, batch: Batch, capacity: int) -> Params:
@@ -164,6 +238,24 @@ class Discrete(Model):
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, " n"]:
         return Posterior()(self.log_joint(params, batch), batch).value
 
+    def predict(self, params: Params, batch: Batch) -> Int[Array, " n"]:
+        """-1 for a row that no component can give."""
+        best, labels = mode(self.log_joint(params, batch))
+        return jnp.where(possible(best), labels, -1)
+
+    def posterior(self, params: Params, batch: Batch) -> Float[Array, "n k"]:
+        """NaN for a row that no component can give."""
+        resp, value = self.rule(self.log_joint(params, batch), batch)
+        return jnp.where(possible(value)[None], resp, jnp.nan).T
+
+    def by_row(self, params: Params, batch: Batch, function: Callable[[Float[Array, "k n"], Batch], Any]) -> Any:
+        """`function` of log p(row, component), given all else that bears on the row."""
+        return function(self.log_joint(params, batch), batch)
+
+    def pattern(self, params: Params) -> np.ndarray | None:
+        """Which component may follow which, if that keeps the components from being interchangeable."""
+        return None
+
 
 class Family(Part):
     """The distribution of a row within each component, for all components at once, so that it can tie them.
@@ -192,8 +284,16 @@ class Family(Part):
         """A row from each of the labelled components."""
         raise NotImplementedError(f"{type(self).__name__} defines no sample method.")
 
+    def means(self, params: Params, n_columns: int) -> np.ndarray:
+        """Components by columns; NaN where there is no mean."""
+        return np.full((len(jax.tree.leaves(params)[0]), n_columns), np.nan)
+
     def collapse(self, params: Params, mass: np.ndarray, summary: Summary) -> Collapse | None:
         """The first component that is not to be trusted, given the rows that each one holds."""
+        return None
+
+    def n_outcomes(self, params: Params) -> int | None:
+        """How many values a row can take, if that is finite. A mixture cannot have as many parameters."""
         return None
 
     def signatures(self, params: Params) -> np.ndarray | None:
@@ -204,6 +304,10 @@ class Family(Part):
         """A row of numbers for each component, to order those of equal size."""
         first = jax.tree.leaves(params)[0]
         return np.reshape(first, (len(first), -1))
+
+
+def possible(log_prob: Any) -> Any:
+    return log_prob > NEVER / 2
 
 
 def weighted_sum(values: Float[Array, " n"], batch: Batch) -> Scalar:

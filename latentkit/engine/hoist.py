@@ -11,15 +11,13 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
-from latentkit.engine.batch import Batch
 
+def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any, Any]:
+    """Do now the part of `function` that does not depend on its arguments.
 
-def hoist(function: Callable[[Batch], Any], example: Batch) -> tuple[Callable[[Batch], Any], Any, bool]:
-    """Do now the part of `function` that does not depend on the batch.
-
-    Returns the rest of it, the shapes of its result, and whether it reads the batch's weights.
+    Returns the rest of it, the shapes of its result, and for each array of the arguments whether it is read.
     """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(example)
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     jaxpr = _without_repeats(closed)
     varying, once, each = set(jaxpr.invars), [], []
     for equation in jaxpr.eqns:
@@ -34,10 +32,10 @@ def hoist(function: Callable[[Batch], Any], example: Batch) -> tuple[Callable[[B
     values = jaxpr_as_fun(ClosedJaxpr(before, closed.consts))()
     rest = jaxpr_as_fun(ClosedJaxpr(jaxpr.replace(constvars=carried, eqns=each), values))
 
-    def per_block(batch: Batch) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(shapes), rest(*jax.tree.leaves(batch)))
+    def per_block(*arguments: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(shapes), rest(*jax.tree.leaves(arguments)))
 
-    return per_block, shapes, jax.tree.unflatten(jax.tree.structure(example), jaxpr.invars).weights in used
+    return per_block, shapes, jax.tree.unflatten(jax.tree.structure(examples), [v in used for v in jaxpr.invars])
 
 
 def _without_repeats(closed: ClosedJaxpr) -> Jaxpr:

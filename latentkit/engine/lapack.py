@@ -6,23 +6,19 @@ so large batches are rewritten as loops, in users' models as in the built-in one
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd", "triangular_solve"}
 SMALL = 10_000  # matrices times their size cubed; jaxlib splits no batch this small
 
 
-def call_with_single_matrices(function: Callable[[], Any]) -> Any:
-    """Trace and call `function`, factorising large batches one matrix at a time."""
-    if jax.default_backend() != "cpu":
-        return function()
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewrite(closed))())
+def with_single_matrices(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The same computation, factorising large batches one matrix at a time."""
+    return _rewrite(closed) if jax.default_backend() == "cpu" else closed
 
 
 def _rewrite(value: Any) -> Any:

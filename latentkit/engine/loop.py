@@ -16,10 +16,11 @@ from jaxtyping import Array, Float
 
 from latentkit.engine.algorithms import Algorithm, Step, difference
 from latentkit.engine.batch import Batch
-from latentkit.engine.blocks import Window, sum_blocks
+from latentkit.engine.blocks import sum_blocks
 from latentkit.engine.contract import Discrete, Model, Stats
 from latentkit.engine.rules import Rule
 from latentkit.engine.trees import Layout
+from latentkit.engine.windows import Window
 
 BURST = 256  # the most passes in one compiled call
 PATIENCE = 12  # passes without a gain above rounding, after which no more can be had

@@ -22,7 +22,7 @@ class Moves:
     """The moves away from one fit."""
 
     def __init__(self, points: Points, rows: Rows, k: int) -> None:
-        self.rows, self.k, self.weights = rows, k, points.weights
+        self.rows, self.k, self.weights, self.in_time = rows, k, points.weights, points.in_time
         z = points.standardised
         residuals = z - centres_of(z, self.weights, rows.label, k)[rows.label]
         self.z, self.residuals, self.euclidean = z, residuals, points.euclidean
@@ -82,6 +82,8 @@ class Moves:
         """Remove a component, more often a spare one; then split another or seed it on a row's neighbours."""
         rank = int(self.k * rng.random() ** 2)
         spare, kind = int(self.spare[rank]), rng.random()
+        if self.in_time and rng.random() < 0.5:
+            return self._split_in_time(spare, rng)
         if kind < 0.15:
             return self.adopt(rank, int(pick(rng, self.weights * self.errors**2)))
         row = int(pick(rng, self.weights))
@@ -96,6 +98,20 @@ class Moves:
         move = self._empty(spare)
         move.labels[members] = np.where(along > along.mean(), spare, labels[row])
         return move
+
+    def _split_in_time(self, spare: int, rng: np.random.Generator) -> Move:
+        """States can differ in when they occur, and in what comes before or after, with the same emissions."""
+        labels, n = np.where(self.rows.label == spare, self.rows.runner_up, self.rows.label), len(self.weights)
+        row, kind = int(pick(rng, self.weights)), rng.random()
+        if kind < 0.3:
+            neighbours = np.roll(labels, rng.choice([-1, 1]))
+            chosen = neighbours == neighbours[row]
+        else:
+            reach = np.exp(rng.uniform(np.log(min(4, n / 4)), np.log(n / 2)))
+            centre = rng.choice([0, n]) if kind < 0.7 else row
+            chosen = np.abs(np.arange(n) - centre) <= reach
+            row = int(pick(rng, self.weights * chosen)) if chosen.any() else row
+        return self._hand_over(spare, chosen & (labels == labels[row]) if rng.random() < 0.7 else chosen)
 
     def _distances(self, row: int) -> np.ndarray:
         offsets = self.z - self.z[row]

@@ -8,28 +8,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from latentkit.data.dataset import Dataset, beside
+from latentkit.data.buffers import power_of_two
+from latentkit.data.dataset import Dataset
 from latentkit.engine import loop, rows
 from latentkit.engine.algorithms import Algorithm
 from latentkit.engine.batch import Batch
-from latentkit.engine.blocks import THREADED_SECONDS, Cost, Window, windows
 from latentkit.engine.contract import Discrete, Model, Params, replace
 from latentkit.engine.loop import Gauges, Limits, Setup, State, Status
-from latentkit.engine.rules import Edit, Posterior, Rule
+from latentkit.engine.rules import Rule
 from latentkit.engine.runtime import N_THREADS, compiled, parallel_map, stop_if_cancelled
 from latentkit.engine.trees import Layout, Packed
+from latentkit.engine.windows import Cost, Window, windows
 
 BURST_SECONDS = 0.05  # by the cost model; Ctrl-C and progress wait for a burst to end
 WORST_ROWS = 512
 SWEEP_SECONDS = 0.03  # a sweep pads components until a pass costs this; past it, a program for each size pays
 
 
-@compiled
 def _burst(setup: Packed, state: State, window: Window, limits: Any) -> tuple[State, Any]:
     return loop.burst(setup.unpack(), state, window, Limits(*limits))
 
 
-@compiled
 def _evaluate(setup: Packed, x: Any, window: Window, rule: Packed, passes: Any, limits: Any) -> Any:
     unpacked, given = setup.unpack(), rule.unpack()
     return loop.evaluate(
@@ -51,6 +50,7 @@ class Start(NamedTuple):
     x: np.ndarray
     rule: Rule | None = None
     labels: np.ndarray | None = None
+    parts: np.ndarray | None = None
     seed: int | None = None  # only a fresh start has one, and gets the algorithm's warm-up
 
 
@@ -74,29 +74,35 @@ class Problem:
                 f"{type(algorithm).__name__} needs a model with components; {type(model).__name__} has none."
             )
         self.capacity = capacity or self.n_components
-        traced = self.model.shared() if shared else self.model
+        self._prepared = self.model.shared() if shared else self.model
         if isinstance(self.model, Discrete):
-            sample = data.summary.sample
-            template = self.model.blank(Batch.of(sample), self.capacity)
-            traced = replace(traced, n_components=np.int32(self.n_components))
+            template = self.model.blank(Batch.of(data.summary.sample), self.capacity)
         else:
-            template = _init(Packed.of(traced), np.uint32(0), _fixed_size_batch(data))
+            template = _init(Packed.of(self._prepared), np.uint32(0), _fixed_size_batch(data))
         self.layout = Layout.of(template)
-        self.blank = self.layout.ravel(template, np)
-        self.cost = Cost(self.layout.size, self.capacity)
-        small = self.cost.seconds(data.n) <= THREADED_SECONDS
-        self.block = self.cost.block(data.x.shape[1], small)
-        self.setup = Packed.of(Setup(traced, algorithm, self.layout))
-        self._traced = traced
+        self.cost = Cost.of(model, self.layout.size, self.capacity)
+        self.block = self.cost.block(data)
+        self._bind(data)
+        self.begin_at(self.layout.ravel(template, np))
+
+    def begin_at(self, x: np.ndarray) -> None:
+        """Make `x` the parameters that every start inherits from: what they forbid stays forbidden."""
+        self.blank, traced = x, self._prepared.specialise(self.params(x))
+        if isinstance(traced, Discrete):
+            traced = replace(traced, n_components=np.int32(self.n_components))
+        self.setup = Packed.of(Setup(traced, self.algorithm, self.layout))
         self._describe = Packed.of((rows.describe, traced))
         # Scoring alone is twice as fast, but on small data is not worth a program of its own.
-        self._score = self._describe if small else Packed.of((rows.score, traced))
-        self._bind(data)
+        self._score = self._describe if self.cost.slight(self.data.n) else Packed.of((rows.score, traced))
 
     def _bind(self, data: Dataset) -> None:
         self.data = data
         self.windows = windows(data, self.block, self.cost)
         self.seconds = self.cost.seconds(data.n)
+        # Between passes that run outside the compiled loop, the loop is given a window with no rows.
+        idle = self.windows[0].idle()
+        self.resident = len(self.windows) == 1 and len(idle.batch.x) == len(self.windows[0].batch.x)
+        self.loop_window = self.windows[0] if self.resident else idle
 
     def on(self, data: Dataset) -> "Problem":
         """The same problem, and the same programs, on other rows."""
@@ -106,7 +112,7 @@ class Problem:
 
     def random_start(self, seed: int) -> Start:
         """The model's own `init`."""
-        params = _init(Packed.of(self._traced), np.uint32(seed), _fixed_size_batch(self.data))
+        params = _init(Packed.of(self._prepared), np.uint32(seed), _fixed_size_batch(self.data))
         return Start(self.layout.ravel(params, np))
 
     def params(self, x: np.ndarray) -> Params:
@@ -140,23 +146,21 @@ class Problem:
 
     def evaluate(self, point: Start, passes: int, limits: np.ndarray) -> Any:
         """One pass. The windows' sums are added in a fixed order, so the bits do not depend on the threads' timing."""
-        x, rule, labels, _ = point
+        x, rule, labels, sublabels, _ = point
         parts, clock = self.windows, (_NO_RULE if rule is None else Packed.of(rule), np.float64(passes), limits)
         if labels is not None:
-            parts = windows(self.data, self.block, self.cost, beside(labels, np.int32, self.data.x.shape[1]))
+            labels, sublabels = (v if v is None else self.data.beside(v, np.int32) for v in (labels, sublabels))
+            parts = windows(self.data, self.block, self.cost, labels=labels, parts=sublabels)
+        evaluate = compiled(_evaluate, self.block.hasty)
         if len(parts) == 1:
-            return _evaluate(self.setup, x, parts[0], *clock)
+            return evaluate(self.setup, x, parts[0], *clock)
 
         def total(share: list[Window]) -> Any:
-            sums = (jax.tree.map(np.asarray, _evaluate(self.setup, x, window, *clock)) for window in share)
+            sums = (jax.tree.map(np.asarray, evaluate(self.setup, x, window, *clock)) for window in share)
             return functools.reduce(_add, sums)
 
         shares = [parts[thread::N_THREADS] for thread in range(min(N_THREADS, len(parts)))]
         return functools.reduce(_add, parallel_map(total, shares))
-
-
-def from_labels(problem: Problem, labels: np.ndarray) -> Start:
-    return Start(problem.blank, Edit(Posterior(), np.zeros(problem.capacity, bool)), labels)
 
 
 def capacity_for(model: Model, data: Dataset, largest: int | None = None) -> int | None:
@@ -171,8 +175,8 @@ def capacity_for(model: Model, data: Dataset, largest: int | None = None) -> int
     rows = data.summary.sample[:2]
     with np.errstate(all="ignore"):  # only the shapes matter
         size = Layout.of(model.blank(Batch.of(rows), model.n_components)).size
-    seconds = Cost(size * capacity // model.n_components, capacity).seconds(data.n)
-    return capacity if seconds <= (SWEEP_SECONDS if largest else THREADED_SECONDS) else None
+    cost = Cost.of(model, size * capacity // model.n_components, capacity)
+    return capacity if (cost.seconds(data.n) <= SWEEP_SECONDS if largest else cost.slight(data.n)) else None
 
 
 def _add(first: Any, second: Any) -> Any:
@@ -182,13 +186,15 @@ def _add(first: Any, second: Any) -> Any:
 
 
 def _fixed_size_batch(data: Dataset) -> Batch:
-    """Rows from all over the data, at one of a few sizes, for a compiled `init`."""
-    size = 256 if data.n <= 256 else 2048
-    if data.n <= size:
-        picks = np.arange(size) % data.n
-        return Batch.of(data.x[picks], data.weights[picks] * (np.arange(size) < data.n))
-    picks = np.sort(np.random.default_rng(0).choice(data.n, size, replace=False, shuffle=False))
-    return Batch.of(data.x[picks], data.weights[picks])
+    """Units from all over the data, padded to one of a few sizes, for a compiled `init`."""
+    size = max(256 if data.n <= 256 else 2048, power_of_two(data.lengths.max()))
+    sample = data if data.n <= size else data.take(data.draw(np.random.default_rng(0), size))
+    n = sample.n if sample.edges is None else int(sample.edges[sample.edges <= size][-1])
+    picks, real = np.arange(size) % n, np.arange(size) < n
+    groups = (
+        None if sample.edges is None else np.where(real, sample.groups_buffer[picks], np.arange(size, dtype=np.int32))
+    )
+    return Batch.of(sample.x[picks], sample.weights[picks] * real, groups=groups)
 
 
 class Run:
@@ -234,8 +240,7 @@ class Run:
         problem, data = self.problem, self.problem.data
         until = max(until, self.start.rule is not None)  # such a start has no parameters before its first M-step
         clock = (problem.algorithm.warm_up, 0) if self.start.seed is None else (0, self.start.seed % 2**32)
-        resident = len(problem.windows) == 1
-        window = problem.windows[0] if resident else problem.windows[0]._replace(n=np.int32(0))
+        resident, window = problem.resident, problem.loop_window
         length = max(1, int(BURST_SECONDS / problem.seconds)) if resident else 1
         if self.status == Status.CONVERGED and self.gauges.remaining >= tol:
             self.gauges = self.gauges._replace(status=loop.RUNNING)
@@ -247,7 +252,7 @@ class Run:
             if not self._evaluated:
                 point = self.start if before < 0 else Start(self._state.trial)
                 self._state = self._state._replace(evaluation=problem.evaluate(point, before + 1, limits))
-            self._state, history = _burst(problem.setup, self._state, window, limits)
+            self._state, history = compiled(_burst, problem.block.hasty)(problem.setup, self._state, window, limits)
             self.gauges = Gauges(*np.asarray(self._state.gauges).tolist())
             self.history.append(np.asarray(history)[: self.passes - before])
             self._evaluated = resident

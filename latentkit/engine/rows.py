@@ -1,21 +1,24 @@
 """A model's answers for each row: densities, labels and posteriors."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from latentkit.data.dataset import MAX_BLOCK, Dataset
+from latentkit.data.buffers import MAX_BLOCK
+from latentkit.data.dataset import Dataset
 from latentkit.engine.batch import Batch
-from latentkit.engine.blocks import Block, Cost, Window, map_blocks, windows
-from latentkit.engine.contract import Discrete, Model, Params
+from latentkit.engine.blocks import map_blocks
+from latentkit.engine.contract import Discrete, Params
 from latentkit.engine.rules import Posterior, mode, one_hot
 from latentkit.engine.runtime import compiled, parallel_map
 from latentkit.engine.trees import Packed
+from latentkit.engine.windows import Block, Cost, Window, windows
 
-Question = Callable[[Any, Params, Batch], Any]
 R = TypeVar("R")
 
 
@@ -28,39 +31,21 @@ class Rows(NamedTuple):
 
 
 def score(model: Discrete, params: Params, batch: Batch) -> Rows:
-    log_joint = model.log_joint(params, batch)
-    return Rows(Posterior()(log_joint, batch).value, log_joint.max(axis=0))
+    return model.by_row(params, batch, lambda scores, rows: Rows(Posterior()(scores, rows).value, scores.max(axis=0)))
 
 
 def describe(model: Discrete, params: Params, batch: Batch) -> Rows:
-    log_joint = model.log_joint(params, batch)
-    best, label = mode(log_joint)
-    second, runner_up = mode(jnp.where(one_hot(label, log_joint) > 0, -jnp.inf, log_joint))
-    return Rows(Posterior()(log_joint, batch).value, best, label, runner_up, best - second)
+    def answer(log_joint: Float[Array, "k n"], rows: Batch) -> Rows:
+        best, label = mode(log_joint)
+        second, runner_up = mode(jnp.where(one_hot(label, log_joint) > 0, -jnp.inf, log_joint))
+        return Rows(Posterior()(log_joint, rows).value, best, label, runner_up, best - second)
+
+    return model.by_row(params, batch, answer)
 
 
-def log_prob(model: Model, params: Params, batch: Batch) -> Any:
-    return model.log_prob(params, batch)
-
-
-def label(model: Discrete, params: Params, batch: Batch) -> Any:
-    """The most probable component, or -1 where no component gives the row a finite log density."""
-    best, labels = mode(model.log_joint(params, batch))
-    return jnp.where(jnp.isfinite(best), labels, -1)
-
-
-def posterior(model: Discrete, params: Params, batch: Batch) -> Any:
-    return model.rule(model.log_joint(params, batch), batch).resp.T
-
-
-def distances(model: Any, params: Params, batch: Batch) -> Any:
-    return model.distances(params, batch).T
-
-
-@compiled
 def _ask(question: Packed, params: Params, window: Window) -> Any:
-    function, model = question.unpack()
-    return map_blocks(lambda batch: function(model, params, batch), window)
+    function, model, *arguments = question.unpack()
+    return map_blocks(lambda batch: function(model, params, batch, *arguments), window)
 
 
 def ask(
@@ -68,15 +53,31 @@ def ask(
 ) -> list[R]:
     """`digest` of each stretch of rows and its answers, so that the answers for all rows need never be held at once.
 
-    `question` packs a `Question` with its model.
+    `question` packs a function of (model, params, batch, ...), the model, and any further arguments.
     """
     # A call's outputs are as long as its window, however few rows are real.
-    most_rows = MAX_BLOCK * min(max(64 // cost.n_components, 1), 8)
-    parts = windows(data, block, cost, most_rows=most_rows)
+    most_rows = MAX_BLOCK * min(max(2 ** (64 // cost.n_components).bit_length() // 2, 1), 8)
 
     def answer(window: Window) -> R:
-        start, n = int(window.start), int(window.n)
-        answers = jax.tree.map(lambda values: np.asarray(values)[:n], _ask(question, params, window))
-        return digest(slice(start, start + n), answers)
+        start, first, stop = (int(np.asarray(v)) for v in (window.batch.start, window.extent.first, window.extent.stop))
+        answers = compiled(_ask, block.hasty)(question, params, window)
+        answers = jax.tree.map(lambda values: np.asarray(values)[first:stop], answers)
+        return digest(slice(start + first, start + stop), answers)
 
-    return parallel_map(answer, parts)
+    return parallel_map(answer, windows(data, block, cost, most_rows))
+
+
+def collect(question: Packed, params: Params, data: Dataset, cost: Cost) -> np.ndarray:
+    """The answers for all rows, as one array."""
+    if not data.n:  # only their shape is wanted
+        return collect(question, params, data.placeholder(), cost)[:0]
+    lock, arrays = threading.Lock(), []
+
+    def write(where: slice, values: np.ndarray) -> None:
+        with lock:
+            if not arrays:
+                arrays.append(np.empty((data.n, *values.shape[1:]), int if values.dtype.kind == "i" else values.dtype))
+        arrays[0][where] = values
+
+    ask(question, params, data, cost.block(data), cost, write)
+    return arrays[0]

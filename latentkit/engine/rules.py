@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from latentkit.engine.batch import Batch
+from latentkit.engine.numerics import narrow_log
 
 
 class Assignment(NamedTuple):
@@ -32,7 +33,7 @@ class Posterior(Rule):
         top = lax.stop_gradient(log_joint.max(axis=0))
         odds = jnp.exp(log_joint - top[None])
         total = odds.sum(axis=0)
-        return Assignment(odds * (1 / total)[None], top + _log(total))
+        return Assignment(odds * (1 / total)[None], top + narrow_log(total))
 
 
 class Mode(Rule):
@@ -57,7 +58,7 @@ class Tempered(Rule):
     def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:
         beta = jnp.asarray(self.beta, log_joint.dtype)
         resp, value = Posterior()(beta * log_joint, batch)
-        log_k = _log(jnp.isfinite(log_joint).sum(axis=0, dtype=log_joint.dtype))
+        log_k = narrow_log(jnp.isfinite(log_joint).sum(axis=0, dtype=log_joint.dtype))
         return Assignment(resp, (value - log_k) / beta + log_k)
 
 
@@ -86,15 +87,24 @@ class Either(Rule):
 
 
 class Edit(Rule):
-    """Rows with a label go to that component. The others follow `rule`, as if the `removed` components were gone."""
+    """Rows with a label go to that component. The others follow `rule`, as if the `removed` components were gone.
+
+    EM never leaves a probability of zero, so a share `blur * doubt[k]` of every row goes to component k regardless.
+    """
 
     rule: Rule
     removed: Bool[np.ndarray, " k"]
+    doubt: Float[np.ndarray, " k"]
+    blur: float
 
     def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:
         assert batch.labels is not None
         resp, value = self.rule(jnp.where(self.removed[:, None], -jnp.inf, log_joint), batch)
-        return Assignment(jnp.where(batch.labels[None] >= 0, one_hot(batch.labels, log_joint), resp), value)
+        resp = jnp.where(batch.labels[None] >= 0, one_hot(batch.labels, log_joint), resp)
+        if self.blur:
+            shares = (self.blur * self.doubt).astype(resp.dtype)
+            resp = resp * (1 - shares.sum()) + shares[:, None]
+        return Assignment(resp, value)
 
 
 def mode(scores: Float[Array, "k n"]) -> tuple[Float[Array, " n"], Int[Array, " n"]]:
@@ -114,16 +124,3 @@ def add_by_label(
     """`sums` plus the weighted values of each label's rows."""
     weighted = values * jnp.expand_dims(weights, range(1, values.ndim))
     return sums.at[labels].add(weighted, mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _log(total: Float[Array, " n"]) -> Float[Array, " n"]:
-    """log(total) for totals within float32's range.
-
-    XLA vectorises float32 `log` and float64 `exp`, but not float64 `log`, which would cost more than the rest of a
-    small E-step. So take the float32 answer and add the series for what is left, which is exact to rounding.
-    """
-    if total.dtype != jnp.float64:
-        return jnp.log(total)
-    rough = lax.stop_gradient(jnp.log(total.astype(jnp.float32)).astype(total.dtype))
-    rest = total * jnp.exp(-rough) - 1
-    return rough + rest * (1 - rest / 2)

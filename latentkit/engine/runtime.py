@@ -10,8 +10,9 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.extend.core import Jaxpr, jaxpr_as_fun, subjaxprs
 
-from latentkit.engine.lapack import call_with_single_matrices
+from latentkit.engine.lapack import with_single_matrices
 
 P = ParamSpec("P")
 A = TypeVar("A")
@@ -24,25 +25,56 @@ COMPILER_OPTIONS = {
     "xla_cpu_multi_thread_eigen": False,  # the threads are ours, a window each
     "xla_backend_optimization_level": 1,  # compiles sooner, and these small kernels run no slower
 }
+# JAX 0.10 still has its earlier code generator, which compiles in half the time. Some large passes then run slower.
+HASTY_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 _pool = ThreadPoolExecutor(N_THREADS, thread_name_prefix="latentkit")
 _local = threading.local()
 
 
-def compiled(function: Callable[P, R]) -> Callable[P, R]:
+class _Programs:
+    """The compiled programs that are alive.
+
+    Each takes up to a few thousand memory maps, Linux allows a process 65,530, and past that the compiler crashes. So
+    when the programs together pass a budget, counted in operations, all are dropped and compile again on next use.
+    """
+
+    BUDGET = 60_000
+
+    def __init__(self) -> None:
+        self.by_function: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
+        self.size = 0
+
+    def get(self, function: Callable[P, R], hasty: bool) -> Callable[P, R]:
+        if self.size > self.BUDGET:
+            self.by_function, self.size = {}, 0
+        key = function, hasty
+        return self.by_function.get(key) or self.by_function.setdefault(key, self._jit(*key))
+
+    def _jit(self, function: Callable[P, R], hasty: bool) -> Callable[P, R]:
+        @functools.wraps(function)
+        def precise(*args: P.args, **kwargs: P.kwargs) -> R:
+            with jax.default_matmul_precision("highest"):
+                closed, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+                self.size += _operations(closed.jaxpr)
+                return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(with_single_matrices(closed))())
+
+        return jax.jit(precise, compiler_options=COMPILER_OPTIONS | (HASTY_OPTIONS if hasty else {}))
+
+
+def _operations(jaxpr: Jaxpr) -> int:
+    return len(jaxpr.eqns) + sum(map(_operations, subjaxprs(jaxpr)))
+
+
+_programs = _Programs()
+
+
+def compiled(function: Callable[P, R], hasty: bool = False) -> Callable[P, R]:
     """`jax.jit` with float64 available and true float32 products, for the length of each call."""
 
-    @functools.wraps(function)
-    def precise(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.default_matmul_precision("highest"):
-            return call_with_single_matrices(lambda: function(*args, **kwargs))
-
-    program = jax.jit(precise, compiler_options=COMPILER_OPTIONS)
-
-    @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         with jax.enable_x64(True):
-            return program(*args, **kwargs)
+            return _programs.get(function, hasty)(*args, **kwargs)
 
     return call
 

@@ -11,15 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentkit.data.dataset import Dataset
+from latentkit.data.dataset import Drawn
 from latentkit.engine import hierarchy
-from latentkit.engine.contract import Discrete
+from latentkit.engine.contract import Discrete, Units
 from latentkit.engine.loop import Status
 from latentkit.engine.moves import Move, Moves
-from latentkit.engine.problem import Problem, Run, Score, Start, from_labels
-from latentkit.engine.rules import Edit
+from latentkit.engine.problem import Problem, Run, Score, Start
 from latentkit.engine.runtime import parallel_map
-from latentkit.engine.starts import VARIED, Points, partition
+from latentkit.engine.starts import VARIED, VARIED_IN_ORDER, VARIED_IN_TIME, Points, arranged, from_labels, partition
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,8 @@ Finish = Callable[[Run, int | None], Run]  # takes a run on all rows to its end,
 FIRST_PASSES = 14  # on all rows, before looking for missed groups
 SLOW_PASSES = 26  # on all rows, before searching again
 RUN_SECONDS = 6e-4  # what a run costs besides its passes
+STRETCH = 128  # rows; longer sequences are sampled in stretches
+LEAST_UNITS = 8  # in a sample
 QUICK = Effort(3, 10, 1)
 
 
@@ -67,6 +68,9 @@ class Search:
         self.rng = np.random.default_rng(seed)
         # Hard assignments have more optima, reach each sooner, and end in a crawl that says nothing about the optimum.
         self.hard = isinstance(problem.model, Discrete) and not problem.model.rule.smooth
+        model = problem.model
+        self.pattern = model.pattern(problem.params(problem.blank)) if isinstance(model, Discrete) else None
+        self.in_time = model.units is Units.SEQUENCES
         self.runs: list[Run] = []
         self.n_moves = self.n_improved = self.n_discarded = 0
         self._draw(problem.data.n // 128)
@@ -76,9 +80,12 @@ class Search:
         problem, data, k = self.problem, self.problem.data, self.problem.n_components
         root = math.sqrt(problem.layout.size / problem.capacity)  # of the parameters in a component
         size = max(size, 2048, int(12 * root * k), min(100 * k, data.n // 16))
-        self.drawn = data.draw(self.rng, size) if data.n >= 2 * size else None
-        self.sample = problem.on(Dataset.of(data.x[self.drawn[0]], self.drawn[1])) if self.drawn else problem
-        self.points = Points(self.sample.data, problem.model.euclidean)
+        # Where the states have an order, a stretch from the middle of a sequence is not a sequence.
+        units = data.cut(STRETCH) if self.in_time and self.pattern is None else data
+        size = max(size * (2 if self.in_time else 1), LEAST_UNITS * data.n // len(units.lengths))
+        self.drawn = units.draw(self.rng, size) if data.n >= 2 * size else None
+        self.sample = problem.on(data.take(self.drawn)) if self.drawn else problem
+        self.points = Points.of(self.sample.data, problem.model)
         # The least gain that counts as another optimum. On a sample, small gains are noise.
         self.negligible = problem.model.tolerance(data.n_effective, data.x.shape[1]) / data.n_effective  # a row
         self.gap = (
@@ -94,7 +101,8 @@ class Search:
         discrete = isinstance(self.problem.model, Discrete)
         single = n_starts == 1 or (discrete and self.problem.n_components == 1)
         n_starts = 1 if single or kind in hierarchy.METHODS else n_starts or effort.width
-        kinds = VARIED if kind is None else (kind,)
+        varied = VARIED_IN_ORDER if self.pattern is not None else VARIED_IN_TIME if self.in_time else VARIED
+        kinds = varied if kind is None else (kind,)
         starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts)]
         if single:
             start = (
@@ -125,7 +133,7 @@ class Search:
         if leader.problem is self.problem:
             return finish(leader, None), None
         run = Run(self.problem, Start(leader.x))
-        if not isinstance(self.problem.model, Discrete):
+        if not isinstance(self.problem.model, Discrete) or self.pattern is not None:
             return finish(run, None), None
         # Look for missed groups before a slow finish: the component that should hold one is what makes it slow.
         run, score = self._rescue(finish(run, None if self.hard else FIRST_PASSES), finish)
@@ -155,14 +163,12 @@ class Search:
         if not isinstance(self.problem.model, Discrete):
             return self.sample.random_start(seed)._replace(seed=seed)
         labels = partition(kind, self.points, self.problem.n_components, self.rng)
-        return from_labels(self.problem, labels)._replace(seed=seed)
+        labels = labels if self.pattern is None else arranged(labels, self.points, self.pattern)
+        return from_labels(self.problem, labels, lambda: self.points)._replace(seed=seed)
 
-    def _moved(self, x: np.ndarray, move: Move) -> Start:
-        assert isinstance(self.problem.model, Discrete)
+    def _moved(self, x: np.ndarray, move: Move, points: Points) -> Start:
         self.n_moves += 1
-        removed = np.zeros(self.problem.capacity, bool)
-        removed[move.removed] = True
-        return Start(x, Edit(self.problem.model.rule, removed), move.labels)
+        return from_labels(self.problem, move.labels, lambda: points, x, move.removed)
 
     def _race(
         self, problem: Problem, starts: Sequence[Start], effort: Effort, best: Run | None, n: float | None = None
@@ -213,7 +219,8 @@ class Search:
                 [] if failures else [moves.guided(at_once), moves.guided(max(1, at_once // 4), skip=at_once == 1)]
             )
             proposals += [moves.random(self.rng) for _ in range(effort.width - len(proposals) - (at_once > 4))]
-            found = self._race(self.sample, [self._moved(base.x, move) for move in proposals], effort, best)
+            starts = [self._moved(base.x, move, self.points) for move in proposals]
+            found = self._race(self.sample, starts, effort, best)
             if found and (best is None or found[0].objective > best.objective + self.gap):
                 leaders, failures, moves = [found[0], *leaders], 0, None
                 self.n_improved += 1
@@ -235,16 +242,11 @@ class Search:
             at_stake = (low - score.worst_log_probs) @ data.weights[worst] / data.total_weight
             if not (score.worst_log_probs < surprising).any() or at_stake < 3 * self.negligible:
                 break
-            # The worst rows stand for themselves, and the sample for all the others.
-            rest = ~np.isin(self.drawn[0], worst)
-            counts = self.drawn[1][rest]
-            weights = data.weights[worst] * (counts.sum() / data.total_weight)
-            enriched = problem.on(Dataset.of(data.x[np.r_[worst, self.drawn[0][rest]]], np.r_[weights, counts]))
-            moves = Moves(
-                Points(enriched.data, problem.model.euclidean), enriched.describe(run.x), problem.n_components
-            )
+            enriched = problem.on(data.take(self._with(worst)))
+            points = Points.of(enriched.data, problem.model)
+            moves = Moves(points, enriched.describe(run.x), problem.n_components)
             seeds = [(0, 0), (0, min(len(worst), 32) - 1), (1, int(self.rng.integers(len(worst))))]
-            starts = [self._moved(run.x, moves.adopt(rank, row)) for rank, row in seeds]
+            starts = [self._moved(run.x, moves.adopt(rank, row), points) for rank, row in seeds]
             here = Run(enriched, Start(run.x)).advance(QUICK.passes, self.gap / 2) if run.sound() else None
             found = self._race(enriched, starts, QUICK, here, data.n_effective)
             if not found or (better := self._better(run, found[0].x, finish)) is run:
@@ -252,3 +254,16 @@ class Search:
             run, score = better, problem.score(better.x, low)
             self.n_improved += 1
         return run, score
+
+    def _with(self, worst: np.ndarray) -> Drawn:
+        """The worst rows, each standing for itself alone, and the sample, standing for all the others."""
+        assert self.drawn is not None
+        data, (rows, counts, lengths) = self.problem.data, self.drawn
+        if lengths is None:
+            rest = ~np.isin(rows, worst)
+            rows, counts = rows[rest], counts[rest]
+        else:
+            lengths = np.r_[np.ones_like(worst), lengths]
+        return Drawn(
+            np.r_[worst, rows], np.r_[data.weights[worst] * (counts.sum() / data.total_weight), counts], lengths
+        )

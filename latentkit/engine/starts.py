@@ -1,24 +1,41 @@
 """Ways to partition rows for a first M-step. All of this is NumPy: it runs on small samples and compiles nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
 
+from latentkit.data.buffers import ranges
 from latentkit.data.dataset import Dataset
 from latentkit.engine import hierarchy
+from latentkit.engine.contract import Discrete, Model
+from latentkit.engine.problem import Problem, Start
+from latentkit.engine.rules import Edit, Posterior
 
 LARGEST_TREE = 2048  # rows; a tree needs all their distances
+MOST_SWAPPED = 12  # components; past this, trying all swaps costs more than a run
 WIDEST_WHITENED = 64  # columns; past this, whitening costs too much and mostly amplifies noise
 
 
 class Points:
     """Rows as points. Distance does not depend on the columns' units, unless the model is `euclidean`."""
 
-    def __init__(self, data: Dataset, euclidean: bool) -> None:
-        self.euclidean = euclidean
-        self.weights = data.weights.astype(np.float64)
-        self.centred = data.x - self.weights @ data.x / self.weights.sum()
+    def __init__(self, x: np.ndarray, weights: np.ndarray, euclidean: bool, lengths: np.ndarray | None = None) -> None:
+        self.euclidean, self.weights = euclidean, weights.astype(np.float64)
+        self.in_time = lengths is not None
+        self.lengths = np.array([len(x)]) if lengths is None else lengths  # of the sequences
+        self.centred = x - self.weights @ x / self.weights.sum()
+
+    @classmethod
+    def of(cls, data: Dataset, model: Model) -> "Points":
+        return cls(
+            model.coordinates(data.x), data.weights, model.euclidean, None if data.edges is None else data.lengths
+        )
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        """How far along its sequence each row is, between 0 and 1."""
+        return (ranges(np.zeros_like(self.lengths), self.lengths) + 0.5) / np.repeat(self.lengths, self.lengths)
 
     @cached_property
     def standardised(self) -> np.ndarray:
@@ -113,6 +130,21 @@ def _random_labels(points: Points, k: int, rng: np.random.Generator) -> np.ndarr
     return rng.integers(k, size=len(points.weights))
 
 
+def _smoothed(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
+    """Cluster the rows by what kinds of row surround them, which finds states that last but overlap."""
+    kinds = _kmeans_plus_plus(points, min(3 * k, k + 16), rng)
+    counts = np.zeros((len(kinds) + 1, kinds.max() + 1))
+    counts[np.arange(1, len(counts)), kinds] = 1
+    counts, steps, reach = counts.cumsum(axis=0), np.arange(len(kinds)), int(np.exp(rng.uniform(0, np.log(20))))
+    nearby = counts[np.minimum(steps + reach + 1, len(kinds))] - counts[np.maximum(steps - reach, 0)]
+    return _kmeans(Points(np.sqrt(nearby / nearby.sum(axis=1, keepdims=True)), points.weights, True), k, rng)
+
+
+def _segments(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
+    """Each sequence passes through the components in order, in stretches of roughly equal length."""
+    return np.searchsorted(rng.dirichlet(np.full(k, 8.0)).cumsum()[:-1], points.times)
+
+
 def _hierarchical(method: str, points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
     """A cut of the tree of a sample of the rows. The others follow their nearest sampled row."""
     z, size = points.standardised, max(LARGEST_TREE, 2 * k)
@@ -128,11 +160,15 @@ STARTS: dict[str, Callable[[Points, int, np.random.Generator], np.ndarray]] = {
     "whitened": _whitened,
     "random": _random_rows,
     "random-labels": _random_labels,
+    "smoothed": _smoothed,
+    "segments": _segments,
     **{method: partial(_hierarchical, method) for method in hierarchy.METHODS},
 }
 
 # The default search cycles through these. The likeliest come first, as large data gets few starts.
 VARIED = ("kmeans", "whitened", "kmeans", "kmeans++", "random", "random-labels", "whitened", "random")
+VARIED_IN_TIME = ("kmeans", "smoothed", "kmeans", "whitened", "smoothed", "random", "random-labels", "segments")
+VARIED_IN_ORDER = ("kmeans", "segments", "smoothed", "segments", "kmeans++", "random")
 
 
 def partition(kind: str, points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -145,3 +181,46 @@ def partition(kind: str, points: Points, k: int, rng: np.random.Generator) -> np
         labels[moved], sizes[empty] = empty, len(moved)
         sizes[largest] -= len(moved)
     return labels
+
+
+def arranged(labels: np.ndarray, points: Points, pattern: np.ndarray) -> np.ndarray:
+    """The labels renumbered so that few of their transitions are forbidden: in order of time, then by swaps."""
+    from scipy.optimize import quadratic_assignment
+
+    k = len(pattern)
+    by_time = np.argsort(np.argsort(centres_of(points.times[:, None], points.weights, labels, k)[:, 0]))[labels]
+    if not np.tril(pattern, -1).any():
+        return by_time
+    within = points.weights[1:] * (np.diff(points.times) > 0)
+    counts = np.bincount(by_time[:-1] * k + by_time[1:], within, k * k).reshape(k, k)
+    options = {"maximize": True, "partial_guess": np.c_[:k, :k], "rng": np.random.default_rng(0)}
+    if k > MOST_SWAPPED:
+        del options["partial_guess"]
+    method = "2opt" if k <= MOST_SWAPPED else "faq"
+    return quadratic_assignment(counts, pattern.astype(float), method, options).col_ind[by_time]
+
+
+def from_labels(
+    problem: Problem,
+    labels: np.ndarray,
+    points: Callable[[], Points],
+    x: np.ndarray | None = None,
+    removed: Sequence[int] = (),
+    doubt: float = 1.0,
+) -> Start:
+    """A first M-step for the labels. Rows without one follow their posterior at `x`, less the `removed` components."""
+    model, components = problem.model, np.arange(problem.capacity)
+    assert isinstance(model, Discrete)
+    shares = doubt * (components < problem.n_components) / problem.n_components
+    rule = Edit(Posterior() if x is None else model.rule, np.isin(components, removed), shares, model.blur)
+    parts = _subdivided(labels, points(), model.n_parts) if model.n_parts > 1 else None
+    return Start(problem.blank if x is None else x, rule, labels, parts)
+
+
+def _subdivided(labels: np.ndarray, points: Points, n_parts: int) -> np.ndarray:
+    """K-means within each label."""
+    parts, rng = np.full(len(labels), -1), np.random.default_rng(np.bincount(labels + 1))
+    for label in np.unique(labels[labels >= 0]):
+        rows = np.flatnonzero(labels == label)
+        parts[rows] = partition("kmeans", Points(points.centred[rows], points.weights[rows], False), n_parts, rng)
+    return parts

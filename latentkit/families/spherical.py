@@ -13,9 +13,10 @@ from latentkit.checks import estimate
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Estimates, Family, replace
+from latentkit.engine.numerics import matmul
 from latentkit.engine.rules import add_by_label, mode
 from latentkit.families.gaussian.collapse import relative_floor
-from latentkit.families.gaussian.forms import FARTHEST, matmul
+from latentkit.families.gaussian.forms import FARTHEST
 from latentkit.families.gaussian.requirements import check_scale
 
 

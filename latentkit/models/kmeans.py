@@ -26,8 +26,8 @@ class _CentreModel(Mixture):
     def sizes(self, params: MixtureParams) -> np.ndarray:
         return params.family.shares
 
-    def distances(self, params: MixtureParams, batch: Batch) -> Float[Array, "k n"]:
-        return self.family.distances(params.family, batch)
+    def distances(self, params: MixtureParams, batch: Batch) -> Float[Array, "n k"]:
+        return self.family.distances(params.family, batch).T
 
     def estimates(self, params: MixtureParams) -> Estimates:
         return self.family.estimates(params.family)

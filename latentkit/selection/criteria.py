@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentkit.checks import listed
 from latentkit.data.dataset import Dataset
-from latentkit.engine import rows
-from latentkit.engine.contract import Discrete, Model
+from latentkit.engine.contract import Discrete, Model, possible
 from latentkit.engine.runtime import parallel_map
 from latentkit.fitting import Fitter
 from latentkit.options import Options
@@ -41,7 +41,7 @@ class Judge:
     """The data and the settings of a sweep, which scoring may need again."""
 
     models: list[Model]
-    data: Dataset
+    datasets: list[Dataset]  # the same rows, as each model reads them
     options: Options
 
     def fitter(self, model: Model, data: Dataset) -> Fitter:
@@ -50,7 +50,16 @@ class Judge:
 
     def check(self, criterion: str) -> None:
         """Refuse a criterion whose values for these models would not be on one scale."""
+        data = min(self.datasets, key=lambda each: len(each.lengths))
+        for model, other in zip(self.models, self.datasets, strict=True):
+            if sorted(other.schema.names or ()) != sorted(data.schema.names or ()):
+                raise ValueError(
+                    f"{criterion} cannot compare models of different columns: {model_name(model)} models "
+                    f"{listed(other.schema.names or ())}, and another {listed(data.schema.names or ())}."
+                )
         if criterion == "silhouette":
+            if any(any(each.schema.alphabets) for each in self.datasets):
+                raise ValueError("A silhouette needs distances, and columns of labels have none. Use bic or cv.")
             return
         by_measure = {model.measure: model for model in self.models if model.measure}
         if len(by_measure) > 1:
@@ -67,10 +76,15 @@ class Judge:
             )
         if criterion == "cv" and not self.options.searches:
             raise ValueError("cv cannot use a given init, which may have seen the held-out rows. Leave init out.")
-        if criterion == "cv" and self.data.n < 2 * FOLDS:
-            raise ValueError(f"cv needs at least {2 * FOLDS} rows, got {self.data.n}.")
-        total, n = self.data.total_weight, self.data.n
-        if criterion in PENALISED and self.data.weights_buffer is not None and total < max(2, n / 10):
+        if criterion == "cv" and data.n < 2 * FOLDS:
+            raise ValueError(f"cv needs at least {2 * FOLDS} rows, got {data.n}.")
+        if criterion == "cv" and len(data.lengths) < FOLDS:
+            raise ValueError(
+                f"cv holds out whole groups or sequences and needs at least {FOLDS}, got {len(data.lengths)}. "
+                "Cut a long sequence into stretches with lengths=, or use bic."
+            )
+        total, n = data.total_weight, data.n
+        if criterion in PENALISED and data.weights_buffer is not None and total < max(2, n / 10):
             raise ValueError(
                 f"The weights of the {n:,} rows sum to {total:.3g}, and {criterion} takes that as the number of "
                 "observations. Scale them to sum to the number of observations."
@@ -78,40 +92,39 @@ class Judge:
 
     def scores(self, criterion: str, fits: Sequence[Fit | None], progress: Progress) -> list[Score]:
         """A score for each fit; an empty one where there is no fit."""
-        fitted = [fit for fit in fits if fit is not None]
+        fitted = [(fit, data) for fit, data in zip(fits, self.datasets, strict=True) if fit is not None]
         if criterion in PENALISED:
-            found = [penalised(fit, criterion) for fit in fitted]
+            found = [penalised(fit, criterion) for fit, _ in fitted]
         else:
             found = (self._silhouettes if criterion == "silhouette" else self._held_out)(fitted, progress)
         scores = iter(found)
         return [Score(None) if fit is None else next(scores) for fit in fits]
 
-    def _silhouettes(self, fits: list[Fit], progress: Progress) -> list[Score]:
+    def _silhouettes(self, fits: list[tuple[Fit, Dataset]], progress: Progress) -> list[Score]:
         progress("silhouettes")
-        weights, scores, labellings = self.data.weights.astype(np.float64), {}, {}
-        for i, fit in enumerate(fits):
+        first = self.datasets[0]
+        weights, scores, labellings = first.weights.astype(np.float64), {}, {}
+        for i, (fit, data) in enumerate(fits):
             try:
                 if not isinstance(fit.model, Discrete):
                     raise ValueError("A silhouette needs a model that gives labels.")
-                labellings[i] = as_codes(fit.answers(rows.label, self.data, np.array(0)), weights)
+                labellings[i] = as_codes(fit.answers(type(fit.model).predict, data), weights)
             except ValueError as error:
                 scores[i] = Score(None, str(error))
-        means = (
-            mean_silhouettes(self.data.x, weights, list(labellings.values()), self.options.seed) if labellings else []
-        )
+        means = mean_silhouettes(first.x, weights, list(labellings.values()), self.options.seed) if labellings else []
         for i, mean in zip(labellings, means, strict=True):
             scores[i] = Score(mean.value, standard_error=None if mean.exact else mean.standard_error)
         return [scores[i] for i in range(len(fits))]
 
-    def _held_out(self, fits: list[Fit], progress: Progress) -> list[Score]:
-        """Each row's log density under a fit to the other folds, summed. All candidates get the same folds."""
-        data, scores, done = self.data, [Score(0.0)] * len(fits), itertools.count(1)
-        folds = np.random.default_rng(self.options.seed).permutation(data.n) % FOLDS
+    def _held_out(self, fits: list[tuple[Fit, Dataset]], progress: Progress) -> list[Score]:
+        """Each unit's log density under a fit to the other folds, summed. All candidates get the same folds."""
+        scores, done = [Score(0.0)] * len(fits), itertools.count(1)
+        folds = np.random.default_rng(self.options.seed).permutation(len(self.datasets[0].lengths)) % FOLDS
         for fold in range(FOLDS):
-            train, test = data.subset(folds != fold), data.subset(folds == fold)
+            split = {data: (data.subset(folds != fold), data.subset(folds == fold)) for data in set(self.datasets)}
 
-            def add(pair: tuple[Fit, Score], train: Dataset = train, test: Dataset = test) -> Score:
-                whole, score = pair
+            def add(job: tuple[Fit, Dataset, Dataset, Score]) -> Score:
+                whole, train, test, score = job
                 progress("cross-validating", next(done), FOLDS * len(fits))
                 if score.value is None:
                     return score
@@ -121,9 +134,11 @@ class Judge:
                     return Score(None, f"On a fold: {error}")
                 if not fit.sound:
                     return Score(None, f"On a fold: {fit.message}")
-                log_prob = fit.answers(rows.log_prob, test, np.array(0.0))
+                log_prob = fit.answers(type(fit.model).log_prob, test)
                 return Score(score.value + float(log_prob.astype(np.float64) @ test.weights))
 
-            scores = parallel_map(add, list(zip(fits, scores, strict=True)))
+            scores = parallel_map(
+                add, [(fit, *split[data], score) for (fit, data), score in zip(fits, scores, strict=True)]
+            )
         impossible = Score(None, "A held-out row has no finite log density.")
-        return [score if score.value is None or np.isfinite(score.value) else impossible for score in scores]
+        return [score if score.value is None or possible(score.value) else impossible for score in scores]

@@ -11,7 +11,7 @@ from latentkit import report
 from latentkit.checks import counted, one_of
 from latentkit.engine.contract import Model
 from latentkit.engine.loop import Status
-from latentkit.fitting import FitWarning
+from latentkit.fitting import FitWarning, warn_unless_converged
 from latentkit.progress import Progress
 from latentkit.result import Fit
 from latentkit.selection.criteria import CRITERIA, PENALISED, Judge, Score
@@ -72,9 +72,8 @@ class Selection:
             raise ValueError(f"No candidate could be {verb}. {first['model']}: {first['reason']}")
         best, size = self.best, first["n_components"] or math.inf
         larger = [fit for fit in self.fits if fit and getattr(fit.model, "n_components", 0) > size]
-        if not best.converged:
-            warnings.warn(f"{best.name}: {best.message}", FitWarning, stacklevel=3)
-        elif larger and all(fit.status == Status.COLLAPSED for fit in larger):
+        warn_unless_converged(best, stacklevel=4)
+        if best.converged and larger and all(fit.status == Status.COLLAPSED for fit in larger):
             # One wild row can do that, and it leaves a poor winner that looks sound.
             message = f"{best.name} won, but every larger candidate collapsed. {larger[0].name}: {larger[0].message}"
             warnings.warn(message, FitWarning, stacklevel=3)

@@ -38,7 +38,7 @@ def select(
         raise ValueError(f"select takes 1 to {MAX_CANDIDATES:,} models, got {'more' if models else 'none'}.")
     for model in models:
         check_model(model)
-    judge = Judge(models, options.dataset(data), options)
+    judge = Judge(models, options.datasets(models, data), options)
     for name in criteria:
         judge.check(name)
     with Progress(options.progress) as progress:
@@ -85,7 +85,7 @@ class _Sweep:
         """Fit a candidate, and keep that unless its earlier fit was clearly better."""
         earlier = self.fits[i]
         try:
-            fit = self.judge.fitter(self.judge.models[i], self.judge.data).fit(quick)
+            fit = self.judge.fitter(self.judge.models[i], self.judge.datasets[i]).fit(quick)
         except ValueError as error:
             self.errors[i] = None if earlier else str(error)
         else:

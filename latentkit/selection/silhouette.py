@@ -11,8 +11,10 @@ import numpy as np
 from jax import lax
 
 from latentkit.checks import whole_number
-from latentkit.data.dataset import Dataset, allocate, as_dataset, check_weights
-from latentkit.data.tables import as_source, is_table
+from latentkit.data.buffers import allocate, power_of_two
+from latentkit.data.dataset import Dataset
+from latentkit.data.intake import as_dataset, check_weights
+from latentkit.data.tables import as_source
 from latentkit.engine.rules import add_by_label
 from latentkit.engine.runtime import compiled, parallel_map, serial_blas, stop_if_cancelled
 
@@ -94,29 +96,20 @@ def mean_silhouettes(
 
 
 def _read(data: Any, labels: Any, weights: Any, columns: Any) -> tuple[Dataset, np.ndarray, np.ndarray]:
-    # A series taken from the table, like a name, stands for a column that is not a measurement.
-    source = as_source(data, columns, besides=[_column_of(data, values) for values in (labels, weights)])
-    labels = source.raw(labels) if isinstance(labels, str) else np.asarray(labels)
-    if labels.shape != source.shape[:1]:
-        raise ValueError(f"labels needs one value for each of the {source.shape[0]} rows, got shape {labels.shape}.")
+    source = as_source(data, columns, besides=[labels, weights])
+    labels = source.per_row("labels", labels, numeric=False)
     weights = np.ones(len(labels)) if weights is None else source.per_row("weights", weights).astype(float)
-    dataset = as_dataset(source, None, np.dtype(np.float64))
-    check_weights(weights, dataset.kept, source)
+    dataset = as_dataset(source, np.dtype(np.float64))
+    check_weights(weights, dataset.restore(np.ones(dataset.n, bool), False), source)
+    labels, weights = dataset.gather(labels), dataset.gather(weights)
     if labels.dtype.kind in "fO":
         import pandas as pd
 
-        for row in np.flatnonzero(pd.isna(labels) & (True if dataset.kept is None else dataset.kept))[:1]:
-            raise ValueError(f"The label of {source.place(row)} is missing.")
+        for row in np.flatnonzero(pd.isna(labels))[:1]:
+            raise ValueError(f"The label of {dataset.place(row)} is missing.")
     if not weights.any():
         raise ValueError("Every weight is zero.")
-    kept = slice(None) if dataset.kept is None else dataset.kept
-    return dataset, as_codes(labels[kept], weights[kept]), weights[kept]
-
-
-def _column_of(data: Any, values: Any) -> Any:
-    name = getattr(values, "name", None)
-    same = is_table(data) and name in getattr(data, "columns", ()) and values.equals(data[name])
-    return str(name) if same else values
+    return dataset, as_codes(labels, weights), weights
 
 
 @jax.tree_util.register_static
@@ -149,7 +142,7 @@ def _values(x: np.ndarray, weights: np.ndarray, labellings: Sequence[np.ndarray]
     n, size = len(x), _room(len(x), 4096)  # only the real tiles are touched
 
     def padded(values: np.ndarray, dtype: Any) -> np.ndarray:
-        buffer = allocate((size, *values.shape[1:]), dtype, size)[:size]
+        buffer = allocate((size, *values.shape[1:]), dtype, 0)
         buffer[:n], buffer[n : n + OTHERS] = values, 0
         return buffer
 
@@ -173,7 +166,7 @@ def _values(x: np.ndarray, weights: np.ndarray, labellings: Sequence[np.ndarray]
 
 def _room(needed: Any, least: int) -> int:
     """A power of two, so that nearby sizes share a program."""
-    return max(least, 1 << (int(needed) - 1).bit_length())
+    return max(least, power_of_two(needed))
 
 
 def _expandable(x: np.ndarray, centre: np.ndarray, codes: np.ndarray) -> bool:

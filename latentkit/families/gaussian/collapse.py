@@ -59,6 +59,18 @@ def find(
     return None
 
 
+def find_in_columns(
+    means: np.ndarray, spreads: np.ndarray, tied: np.ndarray, mass: np.ndarray, summary: Summary
+) -> Collapse | None:
+    """The same rules for another family of independent columns. `tied` marks spreads at that family's floor."""
+    found = find(
+        GaussianParams(means, 1 / spreads), spreads**2, mass, min(means.shape[1] + 1, 3), summary.gaps, summary
+    )
+    for k in np.flatnonzero(tied.any(axis=1)).tolist():
+        return found or Collapse(k, f"has no spread to speak of in {summary.names(np.flatnonzero(tied[k]))}")
+    return found
+
+
 def _thinner(whiteners: np.ndarray, variances: np.ndarray) -> list[int]:
     """The components that have, in some direction, less variance than independent noise with these variances."""
     if whiteners.ndim == 2:

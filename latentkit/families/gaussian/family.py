@@ -13,8 +13,9 @@ from latentkit.checks import estimate, one_of
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Collapse, Estimates, Family, replace
+from latentkit.engine.numerics import divide, matmul
 from latentkit.families.gaussian import collapse, forms, requirements
-from latentkit.families.gaussian.forms import GaussianParams, diagonal, matmul
+from latentkit.families.gaussian.forms import GaussianParams, diagonal
 from latentkit.families.gaussian.structures import ALIASES, COVARIANCES, Structure, whiten
 
 
@@ -79,8 +80,11 @@ class Gaussian(Family):
         x = jnp.asarray(batch.x)
         return self._form(params, x.dtype).statistics(x, resp)
 
-    def m_step(self, params: GaussianParams, stats: Any) -> GaussianParams:
-        """Means are weighted averages; covariances follow from the scatters about them, under the structure."""
+    def m_step(self, params: GaussianParams, stats: Any, rows: Float[Array, " k"] | None = None) -> GaussianParams:
+        """Means are weighted averages; covariances follow from the scatters about them, under the structure.
+
+        `rows` is what the scatters are divided by, where that is not the mass in the statistics.
+        """
         # The engine adds float32 sums in float64, which hides the dtype that their origin and rounding depend on.
         dtype = np.dtype(self.dtype or jax.tree.leaves(stats)[0].dtype)
         origin, mass, first, second = self._form(params, dtype).moments(stats)
@@ -95,6 +99,8 @@ class Gaussian(Family):
             scatter, each = second / mass - shift**2, (slice(None), None)
         else:
             scatter, each = second / mass[:, None] - shift[:, None] * shift[:, :, None], (slice(None), None, None)
+        if rows is not None:
+            shares, scatter = rows / rows.sum(), scatter * divide(mass[:, 0], rows, 1)[each]
         # A component with no mass takes the pooled scatter, which is valid and counts for nothing.
         scatter = jnp.where(live[each], scatter, (shares[each] * scatter).sum(axis=0, keepdims=True))
         covariances = self.structure.covariances(_at_least(scatter, floors), shares, jnp.asarray(params.whiteners))
@@ -104,6 +110,9 @@ class Gaussian(Family):
         precisions = jnp.sqrt(forms.precision_diagonal(params.whiteners))
         spreads = 1 / precisions if self.structure.aligned else (1 / precisions)[:, None]
         return GaussianParams(precisions, jnp.broadcast_to(spreads, params.whiteners.shape))
+
+    def means(self, params: GaussianParams, n_columns: int) -> np.ndarray:
+        return params.means
 
     def signatures(self, params: GaussianParams) -> np.ndarray:
         precisions = forms.precision_diagonal(params.whiteners)

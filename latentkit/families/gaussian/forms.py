@@ -13,6 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from latentkit.engine.numerics import matmul, take
+
 # An expanded quadratic loses epsilon R^2 for a component R standard deviations from the origin. These limits on R^2
 # keep the log density within about 1e-10 in float64 and 1e-3 in float32.
 FARTHEST = {np.dtype(np.float64): 1e6, np.dtype(np.float32): 5e3}
@@ -39,11 +41,6 @@ class Form(Protocol):
     def moments(self, stats: Any) -> Moments: ...
 
 
-def matmul(a: Any, b: Any) -> Array:
-    """A product at full precision, also where the device's default for float32 is less."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
 def diagonal(matrices: Any) -> Any:
     """k x d from k x d x d. Values that are diagonals already pass through."""
     return (
@@ -53,6 +50,11 @@ def diagonal(matrices: Any) -> Any:
 
 def precision_diagonal(whiteners: Any) -> Any:
     return whiteners**2 if whiteners.ndim == 2 else (whiteners**2).sum(axis=1)
+
+
+def log_constant(params: GaussianParams) -> Float[Array, " k"]:
+    """Each component's log density at its mean."""
+    return jnp.log(jnp.abs(diagonal(params.whiteners))).sum(axis=1) - params.means.shape[1] * math.log(2 * math.pi) / 2
 
 
 class Centred:
@@ -65,8 +67,7 @@ class Centred:
         # The mean to the data's precision, and what that leaves over.
         self.origin = means.astype(dtype)
         self.leftover = self._whiten(whiteners, (means - self.origin)[:, :, None]).astype(dtype)
-        log_det = jnp.log(jnp.abs(diagonal(whiteners))).sum(axis=1)
-        self.constant = log_det - means.shape[1] * math.log(2 * math.pi) / 2
+        self.constant = log_constant(params)
 
     def _whiten(self, whiteners: Any, offsets: Float[Array, "k d n"]) -> Float[Array, "k d n"]:
         return whiteners[:, :, None] * offsets if self.aligned else matmul(whiteners, offsets)
@@ -200,7 +201,7 @@ class ExpandedFull(Expanded):
 
     def _features(self, z: Float[Array, "n d"]) -> Float[Array, "f n"]:
         (i, j), rows = np.triu_indices(self.d), jnp.concatenate([z.T, jnp.ones((1, len(z)), z.dtype)])
-        return _rows(rows, np.r_[: self.d, i]) * _rows(rows, np.r_[np.full(self.d, self.d), j])
+        return take(rows, np.r_[: self.d, i]) * take(rows, np.r_[np.full(self.d, self.d), j])
 
     def _natural(self) -> tuple[Array, Array]:
         precision = matmul(self.whiteners.mT, self.whiteners)
@@ -210,7 +211,7 @@ class ExpandedFull(Expanded):
 
     def _upper(self, matrices: Float[Array, "k d d"]) -> Float[Array, "q k"]:
         i, j = np.triu_indices(self.d)
-        return _rows(matrices.reshape(len(matrices), -1).T, i * self.d + j)
+        return take(matrices.reshape(len(matrices), -1).T, i * self.d + j)
 
     def _apply(self, natural: Array, features: Array) -> Array:
         return matmul(natural, features)
@@ -224,7 +225,7 @@ class ExpandedFull(Expanded):
     def _unpack(self, sums: Array) -> tuple[Array, Array]:
         (i, j), position = np.triu_indices(self.d), np.empty((self.d, self.d), int)
         position[i, j] = position[j, i] = self.d + np.arange(len(i))
-        return sums[: self.d].T, _rows(sums, position.ravel()).T.reshape(-1, self.d, self.d)
+        return sums[: self.d].T, take(sums, position.ravel()).T.reshape(-1, self.d, self.d)
 
 
 class Tied:
@@ -273,7 +274,3 @@ def general(params: GaussianParams, dtype: Any) -> Form:
     if d > 256:
         return Banded(params, dtype)
     return (Centred if d > min(12 * k, 128) else ExpandedFull)(params, dtype)
-
-
-def _rows(matrix: Array, positions: np.ndarray) -> Array:
-    return matrix.at[positions.astype(np.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)

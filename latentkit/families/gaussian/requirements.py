@@ -9,13 +9,7 @@ from latentkit.families.gaussian.structures import Structure
 def check_data(structure: Structure, summary: Summary) -> None:
     """Refuse data on which the likelihood has no maximum, or which the dtype cannot hold."""
     n, d = summary.n_rows, summary.n_columns
-    if n < 2:
-        raise ValueError("A Gaussian needs at least 2 rows to have a variance, got 1.")
-    if len(constant := np.flatnonzero(summary.gaps == 0)):
-        raise ValueError(
-            f"A Gaussian needs every column to vary, but {summary.names(constant)} "
-            f"{'is' if len(constant) == 1 else 'are'} constant. Leave {'it' if len(constant) == 1 else 'them'} out."
-        )
+    check_variation("Gaussian", summary)
     check_scale(summary)
     if structure.aligned:
         return
@@ -28,6 +22,16 @@ def check_data(structure: Structure, summary: Summary) -> None:
         raise ValueError(
             f"The data's {summary.names(summary.dependent)} are linearly dependent, so every covariance would be "
             "singular. Leave one of them out, or use covariance='diag'."
+        )
+
+
+def check_variation(family: str, summary: Summary) -> None:
+    if summary.n_rows < 2:
+        raise ValueError(f"A {family} needs at least 2 rows to have a variance, got 1.")
+    if len(constant := np.flatnonzero(summary.gaps == 0)):
+        raise ValueError(
+            f"A {family} needs every column to vary, but {summary.names(constant)} "
+            f"{'is' if len(constant) == 1 else 'are'} constant. Leave {'it' if len(constant) == 1 else 'them'} out."
         )
 
 

@@ -1,0 +1,63 @@
+"""Buffers that compiled code can read in place, a window of fixed shape at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+MAX_BLOCK = 2048  # rows; every size of a block of independent rows divides it
+ALIGNED = 16  # a view that starts at a multiple of this many rows is on a 64-byte boundary
+
+
+def span(n_columns: int) -> int:
+    """Independent rows in the window that one compiled call sees: about 2 MB, whatever the number of rows."""
+    return max(4, 128 // n_columns) * MAX_BLOCK
+
+
+def grouped_span(n_columns: int, longest: int) -> int:
+    """Rows in a window of whole groups: one of a few sizes, with room for the longest group and its alignment."""
+    return max(power_of_two(min(max(2**22 // n_columns, 2**15), 2**19)), power_of_two(longest)) + ALIGNED
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (int(least) - 1).bit_length()
+
+
+def allocate(shape: tuple[int, ...], dtype: Any, spare: int) -> np.ndarray:
+    """Room for `shape[0]` rows and `spare` more, on the 64-byte boundary that XLA needs to read without a copy.
+
+    The spare rows let the last window have its full shape. Those that are never touched take no physical memory.
+    """
+    shape = (shape[0] + spare, *shape[1:])
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    offset = -raw.ctypes.data % 64
+    return raw[offset : offset + size].view(dtype).reshape(shape)
+
+
+def pad(buffer: np.ndarray, n: int) -> np.ndarray:
+    """Repeat the last of `n` real rows up to the end of its block."""
+    buffer[n : n + -n % MAX_BLOCK] = buffer[n - 1]
+    return buffer
+
+
+def buffered(values: np.ndarray, dtype: Any, spare: int) -> np.ndarray:
+    """A copy of `values` in a buffer."""
+    buffer = allocate(values.shape, dtype, spare)
+    buffer[: len(values)] = values
+    return pad(buffer, len(values))
+
+
+def slabs(n: int, n_columns: int) -> Iterator[slice]:
+    """Stretches of rows that fit the cache."""
+    step = max(1, 2**16 // n_columns)
+    return (slice(start, min(start + step, n)) for start in range(0, n, step))
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The positions in each range, one range after another."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def edges_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths)])

@@ -1,0 +1,174 @@
+"""From a source to a dataset: one copy, with labels coded, groups brought together and every value checked."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentkit.checks import counted
+from latentkit.data.buffers import allocate, buffered, edges_of, pad, slabs
+from latentkit.data.dataset import Dataset, Origin, spare_rows
+from latentkit.data.schema import Labels, Schema, encode, factorise
+from latentkit.data.tables import Source, as_numbers
+
+
+class Groups(NamedTuple):
+    """The input's groups, numbered in order of first appearance."""
+
+    lengths: np.ndarray
+    codes: np.ndarray | None = None  # a group a row, -1 for none; None when the groups simply follow one another
+    column: str | None = None  # that holds the ids
+
+    def of_rows(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.lengths)), self.lengths) if self.codes is None else self.codes
+
+
+def as_groups(source: Source, groups: Any, lengths: Any) -> Groups | None:
+    n, listed = source.shape[0], source.place.lengths
+    if sum(given is not None for given in (groups, lengths, listed)) > 1:
+        raise ValueError("Give the sequences in one way only: as a list, by groups or by lengths.")
+    if groups is not None:
+        codes, ids = factorise(source.per_row("groups", groups, numeric=False))
+        together = codes[0] == 0 and (codes[1:] >= codes[:-1]).all()
+        sizes = np.bincount(codes + 1, minlength=len(ids) + 1)[1:]
+        return Groups(sizes, None if together else codes, source.column_of(groups))
+    if lengths is not None:
+        lengths = np.atleast_1d(as_numbers(lengths, "lengths"))
+        if lengths.ndim > 1 or not ((lengths >= 1) & (lengths == np.floor(lengths))).all():
+            raise ValueError(f"lengths must be a list of whole numbers of at least 1, got {lengths}.")
+        if lengths.sum() != n:
+            raise ValueError(f"The lengths sum to {lengths.sum():,.0f}, but the data has {counted(n, 'row')}.")
+        return Groups(lengths.astype(int))
+    return None if listed is None else Groups(listed)
+
+
+def as_weights(source: Source, weights: Any, groups: Groups | None) -> np.ndarray:
+    """A weight a row, from one a row or one a group."""
+    if groups is None:
+        return source.per_row("weights", weights)
+    weights = np.atleast_1d(source.values("weights", weights))
+    if weights.shape == source.shape[:1]:
+        return weights
+    if weights.shape != groups.lengths.shape:
+        raise ValueError(
+            f"weights needs a value for each of the {counted(len(groups.lengths), 'group')}, or for each of the "
+            f"{source.shape[0]:,} rows; got shape {weights.shape}."
+        )
+    return weights[groups.of_rows()]
+
+
+def as_dataset(
+    source: Source,
+    dtype: np.dtype,
+    weights: np.ndarray | None = None,
+    groups: Groups | None = None,
+    labels: Mapping[int, Labels] | None = None,
+    ordered: bool = False,
+) -> Dataset:
+    """Rows with no values, or with weight zero, are left out. If a group's rows are `ordered`, only its last may be."""
+    (n, d), place = source.shape, source.place
+    coded, alphabets = {}, [None] * d
+    for j, (alphabet,) in (labels or {}).items():
+        coded[j], alphabets[j] = encode(source.cells(j), alphabet, lambda row, j=j: place(row, j))
+    spare = spare_rows(d, None if groups is None else edges_of(groups.lengths))
+    buffer = allocate((n, d), dtype, spare)
+    with np.errstate(over="ignore"):  # a value that overflows the dtype is named below
+        source.copy_to(buffer[:n], coded)
+    filled = _filled_rows(source, buffer[:n], coded)
+    kept, origin = filled, Origin(n, n_empty=0 if filled is None else n - int(filled.sum()))
+    if weights is not None:
+        check_weights(weights, filled, source)
+        if not (weights > 0).all():
+            kept = weights > 0 if filled is None else filled & (weights > 0)
+    rows, edges = None if kept is None else np.flatnonzero(kept), None
+    if groups is not None:
+        _check_groups(source, groups, filled, weights, ordered)
+        lengths = groups.lengths if rows is None else np.bincount(groups.of_rows()[rows])
+        if groups.codes is not None:
+            order = np.argsort(groups.codes if rows is None else groups.codes[rows], kind="stable")
+            rows = order if rows is None else rows[order]
+        edges = edges_of(lengths[lengths > 0])
+        origin = origin._replace(groups=np.flatnonzero(lengths), n_groups=len(groups.lengths), column=groups.column)
+    if rows is not None:
+        n, weights = len(rows), None if weights is None else weights[rows]
+        # Rows that keep their order move forward in place, a slab at a time.
+        for slab in slabs(n, d) if groups is None or groups.codes is None else [slice(n)]:
+            buffer[slab] = buffer[rows[slab]]
+    weights = buffered(weights, dtype, spare) if weights is not None and n else None
+    origin = origin._replace(rows=rows, picked=source.picked, place=place)
+    return Dataset(pad(buffer, n), weights, n, Schema(source.columns, tuple(alphabets)), edges, origin)
+
+
+def _filled_rows(source: Source, x: np.ndarray, coded: Mapping[int, np.ndarray]) -> np.ndarray | None:
+    """Which rows have values; None if all do. Any other cell that is missing or too large is an error."""
+    limit = float(np.sqrt(np.finfo(x.dtype).max)) / 1e3  # sums of squares must not overflow
+    filled = None
+    for rows in slabs(*x.shape):
+        slab = x[rows]
+        if -limit < slab.min() and slab.max() < limit:  # false for NaN too
+            continue
+        filled = np.ones(len(x), bool) if filled is None else filled
+        filled[rows] = ~np.isnan(slab).all(axis=1)
+        for row, column in np.argwhere(filled[rows, None] & ~(np.abs(slab) < limit))[:1].tolist():
+            value = np.nan if column in coded else float(source.numbers(column)[rows.start + row])
+            raise ValueError(f"The value in {source.place(rows.start + row, column)} is {_fault(value, x.dtype)}")
+    return filled
+
+
+def _fault(value: float, dtype: np.dtype) -> str:
+    if np.isnan(value):
+        return (
+            "missing (NaN). Only complete rows can be used: drop or fill the incomplete rows, or leave that column out."
+        )
+    if np.isinf(value):
+        return f"{value}. Every value must be finite."
+    return f"{value:g}, too large to square in {dtype}. Change that column's units."
+
+
+def check_weights(weights: np.ndarray, filled: np.ndarray | None, source: Source) -> None:
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    for row in np.flatnonzero(bad if filled is None else bad & filled)[:1].tolist():
+        raise ValueError(
+            f"The weight of {source.place(row)} is {weights[row]}. Weights must be finite and not negative."
+        )
+
+
+def _check_groups(
+    source: Source, groups: Groups, filled: np.ndarray | None, weights: np.ndarray | None, ordered: bool
+) -> None:
+    if filled is None and weights is None and groups.codes is None:
+        return
+    codes = groups.of_rows()
+    rows = np.arange(len(codes)) if filled is None else np.flatnonzero(filled)
+    for row in rows[codes[rows] < 0][:1].tolist():
+        raise ValueError(f"The group of {source.place(row)} is missing.")
+    last = np.full(len(groups.lengths) + 1, -1)
+    last[codes[rows]] = rows
+    if weights is not None:
+        for row in rows[weights[rows] != weights[last[codes[rows]]]][:1].tolist():
+            other = last[codes[row]]
+            raise ValueError(
+                f"A group or sequence has one weight, but {source.place(row)} has {weights[row]:g} and "
+                f"{source.place(other)} has {weights[other]:g}."
+            )
+    if ordered and filled is not None:
+        for row in np.flatnonzero(~filled & (np.arange(len(codes)) < last[codes]))[:1].tolist():
+            raise ValueError(
+                f"The values in {source.place(row)} are missing (NaN), inside a sequence. Leaving that step out would "
+                "join its neighbours: fill it, or split the sequence there."
+            )
+
+
+def refuse_lost_precision(data: Dataset, source: Source) -> None:
+    """Raise if narrowing the source to the dataset's dtype has rounded a column's variation away."""
+    if data.x.dtype == np.float64:
+        return
+    sample = data.summary.sample
+    coarse = data.summary.epsilon * np.abs(sample).max(axis=0) > 0.01 * sample.std(axis=0)
+    for column in np.flatnonzero(coarse).tolist():
+        given = data.x[:64, column] if data.schema.alphabets[column] else data.gather(source.numbers(column))[:64]
+        if given.min() < given.max() and (given != data.x[:64, column]).any():
+            raise ValueError(
+                f"{data.x.dtype} cannot hold {data.summary.names(np.array([column]))}: its values, near "
+                f"{given[0]:g}, are too large for their spread. Subtract that offset, or use dtype='float64'."
+            )

@@ -1,0 +1,120 @@
+"""What a model expects of each column, and the coding of labels as numbers."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentkit.checks import listed, suggest
+
+MAX_SYMBOLS = 1_000_000
+
+Symbol = str | int | float
+Alphabet = tuple[Symbol, ...]
+
+
+class Support(NamedTuple):
+    """The numbers that a column may hold."""
+
+    rule: str  # a sentence for the error
+    allows: Callable[[np.ndarray], np.ndarray]
+
+
+class Labels(NamedTuple):
+    """A column of symbols, which a model sees as their positions in the alphabet. None takes it from the data."""
+
+    alphabet: Alphabet | None = None
+
+
+Expected = Support | Labels | None  # None allows any finite number
+
+
+class Schema(NamedTuple):
+    """The modelled columns: their names, if they have any, and the alphabet of each column of labels."""
+
+    names: tuple[str, ...] | None
+    alphabets: tuple[Alphabet | None, ...]
+
+    @classmethod
+    def of(cls, names: tuple[str, ...] | None, n_columns: int) -> "Schema":
+        return cls(names, (None,) * n_columns)
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.alphabets)
+
+    def name(self, column: int) -> str:
+        return str(column) if self.names is None else repr(self.names[column])
+
+    def position(self, column: str | int) -> int:
+        """Of a column that is given by name or by position."""
+        if str(column) in (self.names or ()) and (isinstance(column, str) or not 0 <= column < self.n_columns):
+            return (self.names or ()).index(str(column))
+        if isinstance(column, int | np.integer) and 0 <= column < self.n_columns:
+            return int(column)
+        known = listed(map(self.name, range(self.n_columns)))
+        raise ValueError(f"No column {column!r} is modelled.{suggest(column, self.names or ())} Those are {known}.")
+
+    def take(self, columns: Iterable[int]) -> "Schema":
+        """Some of the columns. Those of an array are named by their positions in the whole."""
+        columns = list(columns)
+        names = self.names or tuple(map(str, range(self.n_columns)))
+        return Schema(tuple(names[j] for j in columns), tuple(self.alphabets[j] for j in columns))
+
+    def decode(self, x: np.ndarray) -> np.ndarray:
+        """Rows with each code replaced by its symbol."""
+        coded = {j: alphabet for j, alphabet in enumerate(self.alphabets) if alphabet}
+        if any(isinstance(symbol, str) for alphabet in coded.values() for symbol in alphabet):
+            x = x.astype(object)
+        for j, alphabet in coded.items():
+            x[:, j] = np.array(alphabet, x.dtype)[x[:, j].astype(int)]
+        return x
+
+
+def as_symbol(cell: Any) -> Symbol:
+    """Numbers that are equal are one symbol, whatever their type. Text loses the spaces around it."""
+    if isinstance(cell, numbers.Integral | np.bool_):
+        return int(cell)
+    if isinstance(cell, numbers.Real):
+        return int(float(cell)) if float(cell).is_integer() else float(cell)
+    return str(cell).strip()
+
+
+def as_alphabet(symbols: Iterable[Any]) -> Alphabet:
+    alphabet = tuple(map(as_symbol, symbols))
+    if not 0 < len(alphabet) <= MAX_SYMBOLS or len(set(alphabet)) < len(alphabet):
+        raise ValueError(
+            f"An alphabet needs 1 to {MAX_SYMBOLS:,} distinct symbols, got ({listed(map(repr, alphabet))})."
+        )
+    return alphabet
+
+
+def factorise(cells: np.ndarray) -> tuple[np.ndarray, list[Symbol]]:
+    """A code for each cell, -1 where it is missing or blank, and the symbols in order of first appearance."""
+    import pandas as pd
+
+    codes, found = pd.factorize(cells)
+    symbols = [as_symbol(cell) for cell in found.tolist()]
+    position = {symbol: i for i, symbol in enumerate(dict.fromkeys(s for s in symbols if s != ""))}
+    if len(position) < len(symbols):
+        codes = np.array([*(position.get(symbol, -1) for symbol in symbols), -1])[codes]
+    return codes, list(position)
+
+
+def encode(cells: np.ndarray, alphabet: Alphabet | None, place: Callable[[int], str]) -> tuple[np.ndarray, Alphabet]:
+    """Each cell's position in the alphabet, NaN where it is missing. By default the alphabet is the sorted symbols."""
+    codes, symbols = factorise(cells)
+    for code, symbol in enumerate(symbols):
+        if symbol in (np.inf, -np.inf):
+            raise ValueError(f"The value in {place(int((codes == code).argmax()))} is {symbol}. Labels must be finite.")
+    if alphabet is None:
+        alphabet = as_alphabet(sorted(symbols, key=lambda symbol: (isinstance(symbol, str), symbol)) or [0])
+    position = {symbol: i for i, symbol in enumerate(alphabet)}
+    for code, symbol in enumerate(symbols):
+        if symbol not in position:
+            raise ValueError(
+                f"The symbol {symbol!r} in {place(int((codes == code).argmax()))} is not in the alphabet "
+                f"({listed(map(repr, alphabet))}). Correct it, or declare it: lk.Categorical(alphabet=...)."
+            )
+    return np.array([*(position[symbol] for symbol in symbols), np.nan], np.float32)[codes], alphabet

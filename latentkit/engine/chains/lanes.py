@@ -1,0 +1,72 @@
+"""The layout of a batch's sequences as lanes: stretches of rows that advance in step, which is what vectorises."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from latentkit.engine.batch import MANY, SHORT, Batch, Extent
+from latentkit.engine.chains.arithmetic import FEW, Arithmetic
+from latentkit.engine.numerics import take
+
+
+class Plan(NamedTuple):
+    count: int = 1  # of lanes
+    steps: int = 256  # in a slice
+    cut: bool = False  # whether a lane may begin inside a sequence
+
+    @classmethod
+    def of(cls, batch: Batch, k: int, arithmetic: Arithmetic) -> "Plan":
+        """Lanes of whole sequences where there are many; otherwise lanes that cut them, or just one."""
+        if k > FEW and batch.extent and batch.extent.many and k <= arithmetic.most_abreast:
+            return cls(MANY, 32 if k <= 32 else 8)
+        if k > arithmetic.most_cut:
+            return cls(1, 256 if k <= 64 else 64)
+        return cls(16, 8, True) if len(batch.x) < 2 * SHORT else cls(64 if k <= FEW else 32, 32, True)
+
+
+class Slice(NamedTuple):
+    """Some steps of every lane, flattened with the step as the outer axis."""
+
+    batch: Batch
+    rows: Int[Array, " n"]  # positions in the whole batch; past its end for padding
+    first: Bool[Array, "t l"]  # whether a sequence begins here. Padding is sequences of one row, at weight zero
+
+
+class Lanes:
+    def __init__(self, batch: Batch, plan: Plan) -> None:
+        self.batch, (self.count, self.steps, self.cut) = batch, plan
+        size = len(batch.x)
+        extent = batch.extent or Extent(0, size)
+        self.first, self.stop = extent.first, extent.stop
+        n, lanes = self.stop - self.first, np.arange(self.count, dtype=np.int32)
+        if self.cut or self.count == 1:
+            self.most_slices, self.n_slices = (-(-rows // (self.count * self.steps)) for rows in (size, n))
+            if size >= 2 * SHORT:  # lanes that lie a power of two apart would evict each other from the cache
+                self.most_slices, self.n_slices = self.most_slices | 1, self.n_slices | 1
+            self.starts = self.first + lanes * (self.n_slices * self.steps)
+            self.stops = jnp.full(self.count, self.stop, np.int32)
+        else:
+            assert batch.groups is not None and batch.start is not None
+            targets = self.first + lanes * (n // self.count)
+            self.starts = take(batch.groups, targets) - batch.start.astype(np.int32)
+            self.stops = jnp.append(self.starts[1:], self.stop)
+            self.most_slices = 2 * size // (self.count * self.steps) + 6
+            self.n_slices = -(-(self.stops - self.starts).max() // self.steps)
+
+    def slice(self, index: Any) -> Slice:
+        rows = self.starts[None] + (index * self.steps + np.arange(-1, self.steps, dtype=np.int32))[:, None]
+        real, safe = rows[1:] < self.stops[None], jnp.clip(rows, self.first, self.stop - 1)
+        first = ~real | (rows[1:] == self.first)
+        if self.batch.groups is not None:
+            groups = take(self.batch.groups, safe)
+            first = first | (groups[1:] != groups[:-1])
+        batch = self.batch._replace(groups=None).select(lambda values: take(values, safe[1:].ravel()))
+        batch = batch._replace(weights=jnp.where(real.ravel(), batch.weights, 0))
+        return Slice(batch, jnp.where(real, rows[1:], len(self.batch.x)).ravel(), first)
+
+    def loop(self, body: Any, carry: Any) -> Any:
+        """Over the slices. Without an extent their number is fixed, so that the loop can be differentiated."""
+        return lax.fori_loop(0, self.n_slices, lambda index, carry: body(jnp.int32(index), carry), carry)

@@ -1,0 +1,291 @@
+"""Forward-backward (Baum and others, 1970), Viterbi and backward sampling, as two sweeps over the slices of lanes.
+
+The first sweep runs forward and keeps one message for each slice. The second runs backward, works each slice out again
+from its message, and hands it to a visitor. So no array grows with the rows times the states.
+
+A lane that begins inside a sequence does not know its first message. There the first sweep runs from every state at
+once, which gives the lane's transfer matrix, and a short recursion over those joins the lanes exactly. Nothing assumes
+that the chain forgets where it began.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from latentkit.engine.batch import Batch
+from latentkit.engine.chains.arithmetic import Arithmetic, Logs, Maxima, Scaled
+from latentkit.engine.chains.lanes import Lanes, Plan, Slice
+from latentkit.engine.hoist import hoist
+from latentkit.engine.numerics import NEVER, matmul
+from latentkit.engine.rules import mode, one_hot
+
+
+class Potentials(NamedTuple):
+    log_initial: Float[Array, " k"]
+    log_transitions: Float[Array, "k k"]  # from, to
+    log_emissions: Callable[[Batch], Float[Array, "k n"]]
+    dense: bool = False  # a promise that no move between states that can occur is rarer than `Scaled.least`
+
+
+class Beliefs(NamedTuple):
+    """What is known of the states in one slice."""
+
+    resp: Float[Array, "k n"]  # each column sums to 1
+    starts: Float[Array, " k"]  # the weighted count of first states
+    moves: Float[Array, "k k"]  # and of transitions
+    value: Float[Array, " n"]  # each row's term of the objective; near NEVER for a row that cannot occur
+    filtered: Float[Array, "k n"] | None = None  # given only the rows so far
+    path: Int[Array, " n"] | None = None
+
+
+Visit = Callable[[Slice, Beliefs], Any]
+
+
+class Visitor(NamedTuple):
+    visit: Visit  # a slice's result
+    empty: Callable[[Any], Any]  # the total before any slice, from the shapes of a slice's result
+    collect: Callable[[Any, Slice, Any], Any]  # takes a slice's result into the total
+
+
+def summed(visit: Visit) -> Visitor:
+    def empty(shapes: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes)
+
+    return Visitor(visit, empty, lambda total, _, new: jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, new))
+
+
+def by_row(visit: Visit, n: int) -> Visitor:
+    def empty(shapes: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros((n, *leaf.shape[1:]), leaf.dtype), shapes)
+
+    def collect(total: Any, piece: Slice, new: Any) -> Any:
+        return jax.tree.map(lambda a, b: a.at[piece.rows].set(b, mode="drop", wrap_negative_indices=False), total, new)
+
+    return Visitor(visit, empty, collect)
+
+
+def smooth(chain: Potentials, batch: Batch, visitor: Visitor) -> Any:
+    """Visit the posterior of the states.
+
+    The scaled pass raises forbidden moves to a tiny probability. If the posterior then puts no more than rounding on
+    those moves, it is the true posterior; otherwise the pass is done again in logs.
+    """
+    result, (starts, moves, lightest) = _Smoother(chain, batch, Scaled()).run(visitor)
+    if chain.dense:
+        return result
+    least = np.log(Scaled.least(moves.dtype))
+    raised = (starts * (chain.log_initial < least)).sum() + (moves * (chain.log_transitions < least)).sum()
+    exact = raised <= np.finfo(moves.dtype).eps * lightest
+    return lax.cond(exact, lambda: result, lambda: _Smoother(chain, batch, Logs()).run(visitor)[0])
+
+
+def filter_only(chain: Potentials, batch: Batch, visitor: Visitor) -> Any:
+    """Visit the filtered probabilities. A raised move may lead for a while and leave no trace in the posterior."""
+    return _Smoother(chain, batch, Scaled() if chain.dense else Logs()).run(visitor)[0]
+
+
+def decode(chain: Potentials, batch: Batch, visitor: Visitor, key: PRNGKeyArray | None = None) -> Any:
+    """Visit the most probable path or, with a key, a path drawn from the posterior."""
+    arithmetic = Maxima() if key is None else Scaled() if chain.dense else Logs()
+    return _Decoder(chain, batch, arithmetic, key).run(visitor)[0]
+
+
+def count(assign: Callable[[Batch], tuple[Array, Array]], batch: Batch, k: int, visitor: Visitor) -> Any:
+    """Visit responsibilities that are given row by row, with neighbouring rows taken as independent."""
+    lanes = Lanes(batch, Plan())
+
+    def one(piece: Slice, last: Array) -> tuple[Array, Any]:
+        resp, value = (values.astype(float) for values in assign(piece.batch))
+        before, starting = jnp.concatenate([last, resp[:, :-1]], axis=1), piece.batch.weights * piece.first.ravel()
+        moves = matmul(before * (piece.batch.weights - starting)[None], resp.T)
+        return resp[:, -1:], visitor.visit(piece, Beliefs(resp, matmul(resp, starting.astype(float)), moves, value))
+
+    per_slice, (_, shapes), _ = hoist(one, lanes.slice(np.int32(0)), jnp.zeros((k, 1)))
+
+    def body(index: Any, state: tuple[Array, Any]) -> tuple[Array, Any]:
+        piece = lanes.slice(index)
+        last, result = per_slice(piece, state[0])
+        return last, visitor.collect(state[1], piece, result)
+
+    return lanes.loop(body, (jnp.zeros((k, 1)), visitor.empty(shapes)))[1]
+
+
+class _Sweeps(ABC):
+    """The forward half, and the loop of the backward half. Messages between slices are logs, states by lanes."""
+
+    def __init__(self, chain: Potentials, batch: Batch, arithmetic: Any, key: PRNGKeyArray | None = None) -> None:
+        self.k, self.arithmetic, self.key = len(chain.log_initial), arithmetic, key
+        self.logs: Arithmetic = arithmetic if isinstance(arithmetic, Logs) else Logs()
+        self.lanes, self.log_emissions = Lanes(batch, Plan.of(batch, self.k, arithmetic)), chain.log_emissions
+        self.log_initial, self.log_transitions = (jnp.maximum(jnp.asarray(v, float), NEVER) for v in chain[:2])
+        self.initial, self.transitions = map(arithmetic.lift_moves, (self.log_initial, self.log_transitions))
+
+    def run(self, visitor: Visitor) -> tuple[Any, Any]:
+        lanes = self.lanes
+        messages, transfers = self._forward()
+        entries, carry = self.join(transfers)
+
+        def one(piece: Slice, message: Array, carry: Array, index: Any) -> tuple[Array, Any, Any]:
+            message = self.logs.total(message.swapaxes(0, 1) + entries[:, None]) if lanes.cut else message[:, 0]
+            carry, beliefs = self.backward(piece, message - self.logs.total(message)[None], carry, index)
+            lightest = jnp.where(piece.batch.weights > 0, piece.batch.weights, jnp.inf).min()
+            return carry, visitor.visit(piece, beliefs), (beliefs.starts, beliefs.moves, lightest)
+
+        per_slice, (_, shapes, _), _ = hoist(one, lanes.slice(np.int32(0)), messages[0], carry, np.int32(0))
+
+        def body(count: Any, state: Any) -> Any:
+            carry, total, (starts, moves, lightest) = state
+            index = jnp.int32(lanes.n_slices - 1 - count)
+            piece = lanes.slice(index)
+            carry, result, new = per_slice(piece, lax.dynamic_index_in_dim(messages, index, 0, False), carry, index)
+            counts = starts + new[0], moves + new[1], jnp.minimum(lightest, new[2])
+            return carry, visitor.collect(total, piece, result), counts
+
+        counts = jnp.zeros(self.k), jnp.zeros((self.k, self.k)), jnp.full((), jnp.inf, float)
+        return lanes.loop(body, (carry, visitor.empty(shapes), counts))[1:]
+
+    @abstractmethod
+    def join(self, transfers: Float[Array, "l r k"]) -> tuple[Float[Array, "r l"], Array]:
+        """The log weight of each state before each lane, and what the backward sweep starts from."""
+
+    @abstractmethod
+    def backward(self, piece: Slice, message: Float[Array, "k l"], carry: Array, index: Any) -> tuple[Array, Beliefs]:
+        """From the messages into a slice at both ends, the backward message out of it and its beliefs."""
+
+    def emissions(self, piece: Slice) -> tuple[Float[Array, "t k l"], Float[Array, " n"]]:
+        """Each row's emissions over the largest of them, and the log of that."""
+        logs = jnp.maximum(self.log_emissions(piece.batch).astype(float), NEVER)
+        top = lax.stop_gradient(logs.max(axis=0))
+        return self.arithmetic.lift(logs - top[None]).reshape(self.k, *piece.first.shape).swapaxes(0, 1), top
+
+    def predict(self, joint: Float[Array, "k ... l"], first: Array) -> tuple[Array, Array]:
+        """The distribution of the next state, and the total of `joint`."""
+        arithmetic, axes = self.arithmetic, range(1, joint.ndim)
+        # A column of ones gives the total in the same product.
+        pushed = arithmetic.push(jnp.pad(self.transitions, ((0, 0), (0, 1)), constant_values=arithmetic.one), joint)
+        first, initial = jnp.expand_dims(first, range(joint.ndim - 1)), jnp.expand_dims(self.initial, axes)
+        return jnp.where(first, initial, arithmetic.over(pushed[:-1], pushed[-1:])), pushed[-1]
+
+    def predictions(self, piece: Slice, message: Array, emissions: Array) -> Float[Array, "t k l"]:
+        def step(joint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            prediction = self.predict(joint, row[1])[0]
+            return self.arithmetic.times(prediction, row[0]), prediction
+
+        return lax.scan(step, self.arithmetic.lift(message), (emissions, piece.first))[1]
+
+    def _forward(self) -> tuple[Float[Array, "s k r l"], Float[Array, "l r k"]]:
+        """The message into each slice and out of the last, for each state r before the lane if that is unknown."""
+        lanes, arithmetic = self.lanes, self.arithmetic
+        start = np.where(np.eye(self.k), 0, NEVER) if lanes.cut else np.zeros((self.k, 1))
+        start = jnp.broadcast_to(jnp.asarray(start, float)[:, :, None], (*start.shape, lanes.count))
+
+        def one(piece: Slice, message: Array) -> Array:
+            def step(joint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+                prediction, total = self.predict(joint, row[1])
+                return arithmetic.times(prediction, row[0][:, None]), total
+
+            top = lax.stop_gradient(message.max(axis=0, keepdims=True))
+            joint, totals = lax.scan(step, arithmetic.lift(message - top), (self.emissions(piece)[0], piece.first))
+            if not lanes.cut:
+                return arithmetic.log(joint)
+            scale = top + arithmetic.log(totals).sum(axis=0)[None]
+            return arithmetic.log(joint) + (scale - lax.stop_gradient(scale.max(axis=1, keepdims=True)))
+
+        per_slice = hoist(one, lanes.slice(np.int32(0)), start)[0]
+
+        def body(index: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            messages, message = state
+            messages = lax.dynamic_update_index_in_dim(messages, message, index, 0)
+            return messages, per_slice(lanes.slice(index), message)
+
+        messages, last = lanes.loop(body, (jnp.zeros((lanes.most_slices, *start.shape)), start))
+        return messages, last.T
+
+    def across(self, transfers: Float[Array, "l k k"], reverse: bool = False) -> tuple[Array, Float[Array, "l k"]]:
+        """The recursion over lanes: its last message, and the one before each transfer."""
+
+        def step(message: Array, transfer: Array) -> tuple[Array, Array]:
+            pushed = self.logs.push(transfer.T if reverse else transfer, message)
+            return pushed - lax.stop_gradient(pushed.max()), message
+
+        return lax.scan(step, jnp.zeros(self.k), transfers, reverse=reverse)
+
+
+class _Smoother(_Sweeps):
+    """The backward message is beta: the log probability of the rows to come, given each state."""
+
+    def join(self, transfers: Float[Array, "l r k"]) -> tuple[Array, Array]:
+        if not self.lanes.cut:
+            return jnp.zeros((1, self.lanes.count)), jnp.zeros((self.k, self.lanes.count))
+        return self.across(transfers)[1].T, self.across(transfers, reverse=True)[1].T
+
+    def backward(self, piece: Slice, message: Array, carry: Array, index: Any) -> tuple[Array, Beliefs]:
+        arithmetic, (emissions, top) = self.arithmetic, self.emissions(piece)
+        predictions = self.predictions(piece, message, emissions)
+        evidence = arithmetic.total(arithmetic.times(predictions, emissions).swapaxes(0, 1))
+        ratios = arithmetic.over(emissions, evidence[:, None])
+        filtered = arithmetic.times(predictions, ratios)
+
+        def step(beta: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            onward = arithmetic.times(row[0], beta)
+            return jnp.where(row[1][None], arithmetic.one, arithmetic.push(self.transitions.T, onward)), onward
+
+        beta = arithmetic.lift(carry - lax.stop_gradient(carry.max(axis=0, keepdims=True)))
+        beta = arithmetic.over(beta, arithmetic.total(arithmetic.times(filtered[-1], beta))[None])
+        beta, onward = lax.scan(step, beta, (ratios, piece.first), reverse=True)
+        before = jnp.concatenate([arithmetic.lift(message)[None], filtered[:-1]])
+        resp, weights = arithmetic.plain(_flat(arithmetic.times(predictions, onward))), piece.batch.weights
+        starting = weights * piece.first.ravel()
+        moves = arithmetic.pairs(_flat(before), self.transitions, _flat(onward), weights - starting)
+        value, starts = top + arithmetic.log(evidence).ravel(), matmul(resp, starting.astype(float))
+        return arithmetic.log(beta), Beliefs(resp, starts, moves, value, arithmetic.plain(_flat(filtered)))
+
+
+class _Decoder(_Sweeps):
+    """The backward message is the state at a slice's last row. A draw is the mode of scores with Gumbel noise."""
+
+    def _noisy(self, scores: Array, stream: Any) -> Array:
+        if self.key is None:
+            return scores
+        return scores + jax.random.gumbel(jax.random.fold_in(self.key, stream), scores.shape, np.float32)
+
+    def join(self, transfers: Float[Array, "l r k"]) -> tuple[Array, Array]:
+        if not self.lanes.cut:
+            return jnp.zeros((1, self.lanes.count)), mode(self._noisy(transfers[:, 0].T, 0))[1]
+        last, entries = self.across(transfers)
+        scores = self._noisy(jnp.concatenate([entries, last[None]]), 0)
+
+        def step(state: Array, lane: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            before = jnp.argmax(lane[0] + lane[1][:, state]).astype(np.int32)
+            return before, (before, state)
+
+        ends = lax.scan(step, jnp.argmax(scores[-1]).astype(np.int32), (scores[:-1], transfers), reverse=True)[1]
+        return jnp.where(one_hot(ends[0], entries.T) > 0, 0, NEVER), ends[1]
+
+    def backward(self, piece: Slice, message: Array, carry: Array, index: Any) -> tuple[Array, Beliefs]:
+        arithmetic, (emissions, _) = self.arithmetic, self.emissions(piece)
+        joint = arithmetic.log(arithmetic.times(self.predictions(piece, message, emissions), emissions))
+        scores = self._noisy(jnp.concatenate([message[None], joint[:-1]]), index + 1)
+
+        def step(state: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            before = mode(row[0] + jnp.where(row[1][None], 0, self.log_transitions[:, state]))[1]
+            return before, (before, state)
+
+        carry, states = lax.scan(step, carry, (scores, piece.first), reverse=True)
+        (before, path), first, weights = (s.ravel() for s in states), piece.first.ravel(), piece.batch.weights
+        log_emissions = jnp.maximum(self.log_emissions(piece.batch).astype(float), NEVER)
+        resp, starting = one_hot(path, log_emissions), (weights * first).astype(float)
+        moves = jnp.zeros((self.k, self.k)).at[before, path].add(weights - starting)
+        value = jnp.where(first, self.log_initial[path], self.log_transitions[before, path])
+        value = value + jnp.take_along_axis(log_emissions, path[None], axis=0)[0]
+        return carry, Beliefs(resp, matmul(resp, starting), moves, value, path=path)
+
+
+def _flat(values: Float[Array, "t k l"]) -> Float[Array, "k n"]:
+    return values.swapaxes(0, 1).reshape(values.shape[1], -1)

@@ -1,0 +1,60 @@
+"""Arithmetic that models share, in the forms that compile to fast and safe code."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+NEVER = -1e30  # stands for the log of zero where an infinity would turn a product or a difference into NaN
+
+
+def matmul(a: Any, b: Any) -> Array:
+    """A product at full precision, also where the device's default for float32 is less."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def take(values: Any, rows: Any) -> Array:
+    """`values[rows]`, for rows that are known to exist."""
+    return jnp.asarray(values).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def divide(top: Any, bottom: Any, fallback: Any) -> Array:
+    """top / bottom, and `fallback` where bottom is 0."""
+    return jnp.where(bottom == 0, fallback, top / jnp.where(bottom == 0, 1, bottom))
+
+
+def narrow_log(values: Array) -> Array:
+    """log(values) for values within float32's range.
+
+    XLA vectorises float32 `log` and float64 `exp`, but not float64 `log`, which would cost more than the rest of a
+    small E-step. So take the float32 answer and add the series for what is left, which is exact to rounding.
+    """
+    if values.dtype != jnp.float64:
+        return jnp.log(values)
+    rough = lax.stop_gradient(jnp.log(values.astype(jnp.float32)).astype(values.dtype))
+    rest = values * jnp.exp(-rough) - 1
+    return rough + rest * (1 - rest / 2)
+
+
+@jax.custom_jvp
+def log(values: Array) -> Array:
+    """The same for any finite values that are not negative. The log of zero is NEVER."""
+    if values.dtype != jnp.float64:
+        return jnp.maximum(jnp.log(values), NEVER)
+    bits = lax.bitcast_convert_type(values, np.int64)
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a mantissa m between the root of a half and the root of two
+    mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
+    z = (mantissa - 1) / (mantissa + 1)
+    series = jnp.zeros_like(z)
+    for power in range(19, 0, -2):  # log m = 2 artanh z
+        series = series * (z * z) + 2 / power
+    return jnp.where(values > 0, exponent.astype(np.int32) * math.log(2) + z * series, values + NEVER)
+
+
+@log.defjvp
+def _log_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log(primals[0]), divide(tangents[0], primals[0], 0)

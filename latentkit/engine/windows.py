@@ -1,0 +1,148 @@
+"""Cutting the data into windows for the threads, and sizing the blocks within them.
+
+A window has one of a few shapes whatever the number of rows, and which of its rows are real is a traced value. So a
+new row count, or a new mix of group sizes, compiles nothing.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from latentkit.data.buffers import ALIGNED, MAX_BLOCK, allocate, grouped_span, power_of_two, span
+from latentkit.data.dataset import Dataset
+from latentkit.engine.batch import MANY, SHORT, Batch, Extent
+from latentkit.engine.contract import Discrete, Model, Units
+from latentkit.engine.runtime import N_THREADS
+
+THREADED_SECONDS = 8e-4  # below this, handing a pass to threads costs more than it saves
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Block:
+    rows: int | None  # None for sequences, which a chain walks by itself
+    hasty: bool  # whether compiling sooner matters more than the last of the speed
+
+
+class Window(NamedTuple):
+    batch: Batch  # its `start` and `extent` say where it lies in the data and which rows are real
+    block: Block
+    edges: Any = None  # between blocks of whole groups
+
+    @property
+    def extent(self) -> Extent:
+        assert self.batch.extent is not None
+        return self.batch.extent
+
+    def idle(self) -> "Window":
+        """A window with no real rows, whose shape is that of small data, so that it shares that program."""
+        batch = self.batch if self.block.rows else self.batch.select(lambda values: values[: SHORT + ALIGNED])
+        return self._replace(batch=batch._replace(start=self.batch.start, extent=Extent(np.int32(0), np.int32(0))))
+
+
+class Cost(NamedTuple):
+    """The work in a pass, judged from the model's size alone, so that no decision depends on a clock."""
+
+    n_values: int  # in the parameters
+    n_components: int
+    units: Units
+
+    @classmethod
+    def of(cls, model: Model, n_values: int, capacity: int | None = None) -> "Cost":
+        return cls(n_values, capacity or (model.n_components if isinstance(model, Discrete) else 1), model.units)
+
+    def seconds(self, n_rows: int) -> float:
+        """Roughly, on one core."""
+        k, nanoseconds = self.n_components, 4 + 1.2 * self.n_components + 0.03 * self.n_values
+        if self.units is Units.SEQUENCES:
+            nanoseconds = 2 * nanoseconds + 12 * k + 0.07 * min(k, 16) ** 3
+        return n_rows * nanoseconds * 1e-9
+
+    def slight(self, n_rows: int) -> bool:
+        return self.seconds(n_rows) <= THREADED_SECONDS
+
+    def block(self, data: Dataset) -> Block:
+        """Rows whose working arrays fill about half a megabyte. Small data takes short blocks, to pad less."""
+        if self.units is Units.SEQUENCES:
+            return Block(None, True)
+        d, width = data.x.shape[1], self.n_values / self.n_components / 2 + 2 * self.n_components
+        # Products with d x d matrices need long blocks; without them, very wide rows do better in short ones.
+        least = 32 if d > 256 and width < 4 * d else 256
+        small = self.slight(data.n)
+        rows = 256 if small else min(max(2 ** int(math.log2(max(1, 2**16 / width))), least), MAX_BLOCK)
+        return Block(rows if data.edges is None else max(rows, power_of_two(data.lengths.max())), small)
+
+
+def windows(data: Dataset, block: Block, cost: Cost, most_rows: int | None = None, **buffers: Any) -> list[Window]:
+    """Views of the data, and of other `buffers` beside it: one if the work is slight, else some for each thread."""
+    d = data.x.shape[1]
+    if data.edges is None:
+        assert block.rows is not None
+        size = min(span(d), most_rows or span(d))
+        edges, spare = _between_blocks(data.n, block.rows, size, cost), 0
+    else:
+        longest = int(data.lengths.max())
+        size = min(grouped_span(d, longest) - ALIGNED, max(16 * (most_rows or data.n * SHORT), power_of_two(longest)))
+        size = SHORT if data.n <= SHORT else size
+        edges, spare = _between_groups(data.edges, size, cost), ALIGNED
+        buffers["groups"] = data.groups_buffer
+    many = size > SHORT and data.edges is not None and MANY * data.lengths.max() <= np.diff(edges).max()
+    result = []
+    for first, stop in itertools.pairwise(edges):
+        start = first - first % ALIGNED
+        rows = slice(start, start + size + spare)
+        weights = _ones(size + spare, data.x.dtype) if data.weights_buffer is None else data.weights_buffer[rows]
+        views = {name: buffer[rows] for name, buffer in buffers.items() if buffer is not None}
+        extent = Extent(np.int32(first - start), np.int32(stop - start), bool(many) and block.rows is None)
+        batch = Batch(data.x_buffer[rows], weights, start=np.uint32(start), extent=extent, **views)
+        packed = (
+            None if data.edges is None or block.rows is None else _packed(data.edges, first, stop, block.rows, size)
+        )
+        result.append(Window(batch, block, None if packed is None else (packed - start).astype(np.int32)))
+    if jax.default_backend() == "cpu":  # where a call reads NumPy's memory in place
+        return result
+    with jax.enable_x64(True):
+        return jax.device_put(result)
+
+
+def _count(n: int, size: int, cost: Cost) -> int:
+    count = -(-n // size)
+    return count if count == 1 and cost.slight(n) else -(-count // N_THREADS) * N_THREADS
+
+
+def _between_blocks(n: int, rows: int, size: int, cost: Cost) -> list[int]:
+    """Edges that give each window an equal number of blocks."""
+    n_blocks = -(-n // rows)
+    count = min(_count(n, size, cost), n_blocks)
+    return [i * n_blocks // count * rows for i in range(count)] + [n]
+
+
+def _between_groups(groups: np.ndarray, size: int, cost: Cost) -> list[int]:
+    """Edges that split no group, and give the windows about equal numbers of rows."""
+    n, edges = int(groups[-1]), [0]
+    count = 1 if n <= SHORT else _count(n, size, cost)
+    while edges[-1] < n:
+        left = max(count + 1 - len(edges), -(-(n - edges[-1]) // size))
+        share = np.searchsorted(groups, edges[-1] + -(-(n - edges[-1]) // left))
+        edges.append(int(groups[min(share, np.searchsorted(groups, edges[-1] + size, side="right") - 1)]))
+    return edges
+
+
+def _packed(groups: np.ndarray, first: int, stop: int, rows: int, size: int) -> np.ndarray:
+    """The edges of blocks of whole groups. Any two neighbours hold more than `rows`, which bounds their number."""
+    edges = [first]
+    while edges[-1] < stop:
+        edges.append(int(groups[np.searchsorted(groups, min(edges[-1] + rows, stop), side="right") - 1]))
+    return np.pad(edges, (0, 2 * size // rows + 3 - len(edges)), mode="edge")
+
+
+@functools.lru_cache(maxsize=8)
+def _ones(size: int, dtype: np.dtype) -> np.ndarray:
+    ones = allocate((size,), dtype, 0)
+    ones[:] = 1
+    return ones

@@ -1,0 +1,64 @@
+"""Yes-or-no answers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentkit.data.schema import Support
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import Estimates
+from latentkit.engine.numerics import matmul
+from latentkit.families import simplex
+from latentkit.families.columnwise import Columnwise, bounded, column_means
+
+Roots = Float[Array, "k d 2"]  # of the probabilities of 0 and of 1
+
+
+class Bernoulli(Columnwise):
+    """Independent columns of 0 and 1: log p(x) = x log(p) + (1 - x) log(1 - p)."""
+
+    names = ("probabilities",)
+    support = Support("Bernoulli values must be 0 or 1; for other labels use Categorical.", lambda x: x * (1 - x) == 0)
+    measure, blur = "discrete", 0.1
+
+    def init(self, batch: Batch, n_components: int) -> Roots:
+        return _roots(column_means(batch, batch.x, n_components).clip(1e-9, 1 - 1e-9))
+
+    def log_prob(self, params: Roots, batch: Batch) -> Float[Array, "k n"]:
+        # One product with the log odds would cancel where a probability is 1.
+        x, logs = jnp.asarray(batch.x), simplex.log_probabilities(params).astype(jnp.result_type(batch.x))
+        return matmul(logs[:, :, 0], (1 - x).T) + matmul(logs[:, :, 1], x.T)
+
+    def statistics(self, params: Roots, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array]:
+        return matmul(resp, 1 - batch.x), matmul(resp, batch.x)
+
+    def m_step(self, params: Roots, stats: tuple[Array, Array]) -> Roots:
+        return simplex.from_counts(jnp.stack(stats, axis=2), params)
+
+    def means(self, params: np.ndarray, n_columns: int) -> np.ndarray:
+        return simplex.probabilities(params)[:, :, 1]
+
+    def n_outcomes(self, params: Roots) -> int:
+        return 2 ** params.shape[1]
+
+    def signatures(self, params: np.ndarray) -> np.ndarray:
+        return 2 * np.abs(params).reshape(len(params), -1)
+
+    def locations(self, params: np.ndarray) -> np.ndarray:
+        return self.means(params, params.shape[1])
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        return rng.binomial(1, self.locations(params)[labels]).astype(float)
+
+    def estimates(self, params: np.ndarray) -> Estimates:
+        return {"probabilities": self.locations(np.asarray(params))}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: np.ndarray) -> np.ndarray:
+        return _roots(bounded(estimates, "probabilities", like.shape[:2], 0, 1))
+
+
+def _roots(probabilities: Any) -> Any:
+    return (probabilities[:, :, None] * np.array([[[-1.0, 1.0]]]) + np.array([[[1.0, 0.0]]])) ** 0.5

@@ -1,0 +1,110 @@
+"""Positive measurements."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import digamma, gammaln
+from jaxtyping import Array, Float
+
+from latentkit.data.schema import Support
+from latentkit.data.summary import Summary
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import Collapse, Estimates
+from latentkit.engine.numerics import divide, log, matmul
+from latentkit.families.columnwise import Columnwise, bounded, column_means
+from latentkit.families.gaussian import collapse, requirements
+
+MOST_SHAPE = 1e8  # the terms of the log density grow with the shape, and past this they cancel
+
+
+class GammaParams(NamedTuple):
+    log_means: Any
+    log_shapes: Any
+
+
+class Gamma(Columnwise):
+    """Independent positive values: log p(x) = shape log(rate x) - rate x - log x - log Gamma(shape)."""
+
+    names, support = ("shapes", "rates"), Support("Gamma values must be positive.", lambda x: x > 0)
+    measure = "continuous"
+
+    def prepare(self, summary: Summary) -> Self:
+        requirements.check_variation("Gamma", summary)
+        return self
+
+    def coordinates(self, x: np.ndarray) -> np.ndarray:
+        return np.log(x)
+
+    def init(self, batch: Batch, n_components: int) -> GammaParams:
+        xp: Any = np if isinstance(batch.x, np.ndarray) else jnp
+        means = column_means(batch, batch.x, n_components)
+        return GammaParams(xp.log(means), xp.zeros_like(means))
+
+    def _features(self, batch: Batch) -> tuple[Float[Array, "d n"], Float[Array, "d n"]]:
+        x = jnp.asarray(batch.x, float).T
+        return x, log(x)
+
+    def log_prob(self, params: GammaParams, batch: Batch) -> Float[Array, "k n"]:
+        shapes, log_rates = jnp.exp(params.log_shapes), params.log_shapes - params.log_means
+        natural = jnp.concatenate([-jnp.exp(log_rates), shapes - 1], axis=1)
+        constant = (shapes * log_rates - gammaln(shapes)).sum(axis=1, keepdims=True)
+        return (matmul(natural, jnp.concatenate(self._features(batch))) + constant).astype(jnp.result_type(batch.x))
+
+    def statistics(self, params: GammaParams, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array]:
+        resp = resp.astype(float)
+        return resp.sum(axis=1, keepdims=True), matmul(resp, jnp.concatenate(self._features(batch)).T)
+
+    def m_step(self, params: GammaParams, stats: tuple[Array, Array]) -> GammaParams:
+        mass, (total, log_total) = stats[0], jnp.split(stats[1], 2, axis=1)
+        log_means = jnp.log(divide(total, mass, 1))
+        log_shapes = jnp.log(gamma_shape(jnp.maximum(log_means - divide(log_total, mass, -1), 0.5 / MOST_SHAPE)))
+        live = total > 0
+        return GammaParams(jnp.where(live, log_means, params.log_means), jnp.where(live, log_shapes, params.log_shapes))
+
+    def scales(self, params: GammaParams) -> GammaParams:
+        return GammaParams(jnp.exp(params.log_shapes / 2), jnp.full_like(params.log_shapes, 0.5**0.5))
+
+    def means(self, params: GammaParams, n_columns: int) -> np.ndarray:
+        return np.exp(params.log_means)
+
+    def signatures(self, params: GammaParams) -> np.ndarray:
+        return np.c_[params.log_means * np.exp(params.log_shapes.max(axis=0) / 2), params.log_shapes]
+
+    def collapse(self, params: GammaParams, mass: np.ndarray, summary: Summary) -> Collapse | None:
+        means, shapes = np.exp(params.log_means), np.exp(params.log_shapes)
+        # A small shape piles the rows up near zero, which is no tie.
+        spreads = np.where(shapes > 10, means / np.sqrt(shapes), np.maximum(means, summary.spreads[None]))
+        return collapse.find_in_columns(means, spreads, shapes > MOST_SHAPE / 2, mass, summary)
+
+    def sample(self, params: GammaParams, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        return rng.gamma(np.exp(params.log_shapes)[labels], np.exp(params.log_means - params.log_shapes)[labels])
+
+    def estimates(self, params: GammaParams) -> Estimates:
+        return {"shapes": np.exp(params.log_shapes), "rates": np.exp(params.log_shapes - params.log_means)}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: GammaParams) -> GammaParams:
+        shapes, rates = (bounded(estimates, name, like.log_means.shape, 1e-300, np.inf) for name in self.names)
+        return GammaParams(np.log(shapes / rates), np.log(shapes))
+
+
+def gamma_shape(gap: Array) -> Array:
+    """The shape a at which log a - digamma(a) equals `gap`, the log of the mean less the mean of the log.
+
+    The left side is nearly proportional to 1 / a, so secant steps in 1 / a converge fast from Minka's (2002) start.
+    """
+
+    def excess(inverse: Array) -> Array:
+        series = inverse / 2 + inverse**2 / 12 - inverse**4 / 120  # where the difference would cancel
+        return jnp.where(inverse < 1e-3, series, -jnp.log(inverse) - digamma(1 / inverse)) - gap
+
+    def step(_: int, points: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        old, old_excess, new = points
+        new_excess = excess(new)
+        slope = jnp.clip(divide(new_excess - old_excess, new - old, 1), 0.5, 1)  # the true slope is always in there
+        return new, new_excess, new - new_excess / slope
+
+    start = 12 * gap / (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap))
+    return 1 / lax.fori_loop(0, 7, step, (jnp.zeros_like(gap), -gap, start))[2]

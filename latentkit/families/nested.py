@@ -1,0 +1,156 @@
+"""A mixture as a family, so that each state of an HMM can emit from a mixture."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentkit.checks import estimate, whole_number
+from latentkit.data.schema import Expected, Schema
+from latentkit.data.summary import Summary
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import MAX_COMPONENTS, Collapse, Estimates, Family, Model, Params
+from latentkit.engine.rules import Posterior, one_hot
+from latentkit.families import simplex
+from latentkit.families.wrapper import Wrapper, weighted_scales
+
+PREFIX = "mixture"
+
+
+class NestedParams(NamedTuple):
+    roots: Any  # of the proportions; k x parts
+    family: Params  # with the axes k x parts in front
+
+
+class MixtureFamily(Wrapper, Family):
+    """Each component is a mixture of `size` parts from `family`. What that family ties, it ties over all of them.
+
+    `HMM(Mixture(family, size), k)` is short for `HMM(MixtureFamily(family, size), k)`.
+    """
+
+    family: Family
+    size: int
+
+    def __init__(self, family: Any, size: int) -> None:
+        self.family, self.size = as_family(family), whole_number("size", size, 1, MAX_COMPONENTS)
+        if self.family.n_parts > 1:
+            raise ValueError("A mixture of mixtures within a component is just a larger mixture. Use one.")
+
+    def __repr__(self) -> str:
+        return f"Mixture({self.family!r}, {self.size})"
+
+    @property
+    def n_parts(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.size
+
+    def _split(self, tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, self.size, *leaf.shape[1:]), tree)
+
+    def init(self, batch: Batch, n_components: int) -> NestedParams:
+        roots = np.full((n_components, self.size), self.size**-0.5)
+        return NestedParams(roots, self._split(self.family.init(batch, n_components * self.size)))
+
+    def _within(self, params: NestedParams, batch: Batch) -> tuple[Float[Array, "m k n"], Float[Array, "k n"]]:
+        """The posterior of the parts within each component, and the component's log density."""
+        log_prob = self._split(self.family.log_prob(_merged(params.family), batch)).swapaxes(0, 1)
+        log_joint = log_prob + simplex.log_probabilities(params.roots).T.astype(log_prob.dtype)[:, :, None]
+        resp, value = Posterior()(log_joint.reshape(self.size, -1), batch)
+        return resp.reshape(log_joint.shape), value.reshape(log_joint.shape[1:])
+
+    def log_prob(self, params: NestedParams, batch: Batch) -> Float[Array, "k n"]:
+        return self._within(params, batch)[1]
+
+    def statistics(self, params: NestedParams, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Any]:
+        shares = self._within(params, batch)[0]
+        if batch.parts is not None and batch.labels is not None:
+            given = one_hot(batch.parts % self.size, shares[:, 0])[:, None]
+            shares = jnp.where(one_hot(batch.labels, resp)[None] > 0, given, shares)
+        resp = shares.swapaxes(0, 1) * resp[:, None]
+        return resp.sum(axis=2), self.family.statistics(_merged(params.family), batch, _merged(resp))
+
+    def m_step(self, params: NestedParams, stats: tuple[Array, Any]) -> NestedParams:
+        family = self.family.m_step(_merged(params.family), stats[1])
+        return NestedParams(simplex.from_counts(stats[0], params.roots), self._split(family))
+
+    def scales(self, params: NestedParams) -> NestedParams:
+        family = weighted_scales(self.family, _merged(params.family), jnp.abs(params.roots).ravel())
+        return NestedParams(jnp.full_like(params.roots, 2), self._split(family))
+
+    def n_params(self, params: NestedParams) -> int | None:
+        count = self.family.n_params(_merged(params.family))
+        return None if count is None else count + len(params.roots) * (self.size - 1)
+
+    def collapse(self, params: NestedParams, mass: np.ndarray, summary: Summary) -> Collapse | None:
+        masses = mass[:, None] * simplex.probabilities(params.roots)
+        found = self.family.collapse(_merged(params.family), masses.ravel(), summary)
+        return found and Collapse(found.component // self.size, f"has a part that {found.cause}")
+
+    def _averaged(self, params: NestedParams, values: np.ndarray) -> np.ndarray:
+        return np.einsum("km,kmd->kd", simplex.probabilities(params.roots), self._split(values))
+
+    def means(self, params: NestedParams, n_columns: int) -> np.ndarray:
+        return self._averaged(params, self.family.means(_merged(params.family), n_columns))
+
+    def locations(self, params: NestedParams) -> np.ndarray:
+        return self._averaged(params, self.family.locations(_merged(params.family)))
+
+    def sample(self, params: NestedParams, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        parts = rng.multinomial(1, simplex.probabilities(params.roots)[labels]).argmax(axis=1)
+        return self.family.sample(_merged(params.family), rng, labels * self.size + parts)
+
+    def estimates(self, params: NestedParams) -> Estimates:
+        own = self._split(self.family.estimates(_merged(params.family)))
+        return prefixed(PREFIX, {"proportions": simplex.probabilities(np.asarray(params.roots)), **own})
+
+    def _inner(self, estimates: Mapping[str, Any]) -> Estimates:
+        """The family's estimates, with the parts of all components on one axis."""
+        own = {name: np.shape(values) for name, values in within(PREFIX, estimates).items() if name != "proportions"}
+        shapes = {name: (None, self.size, *shape[2:]) for name, shape in own.items()}
+        return {name: _merged(estimate(estimates, f"{PREFIX}.{name}", shape)) for name, shape in shapes.items()}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: NestedParams) -> NestedParams:
+        roots = simplex.from_estimate(estimates, f"{PREFIX}.proportions", like.roots.shape)
+        return NestedParams(
+            roots, self._split(self.family.from_estimates(self._inner(estimates), _merged(like.family)))
+        )
+
+    def expects(self, schema: Schema, estimates: Mapping[str, Any] | None = None) -> list[Expected]:
+        return self.family.expects(schema, None if estimates is None else self._inner(estimates))
+
+    def violation(self, estimates: Estimates) -> str | None:
+        return self.family.violation(self._inner(estimates))
+
+    def n_columns(self, estimates: Mapping[str, Any]) -> int | None:
+        return self.family.n_columns(self._inner(estimates))
+
+    def column_axes(self) -> dict[str, tuple[int, ...]]:
+        return prefixed(PREFIX, {name: tuple(a + 1 for a in axes) for name, axes in self.family.column_axes().items()})
+
+    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
+        return prefixed(PREFIX, self.family.axis_labels(self._inner(estimates), names))
+
+
+def as_family(family: Any) -> Family:
+    family = family.as_family() if isinstance(family, Model) else family
+    if not isinstance(family, Family):
+        raise ValueError(f"family must be an instance of Family, such as lk.Gaussian(); got {family!r}.")
+    return family
+
+
+def prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{name}": value for name, value in values.items()}
+
+
+def within(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `prefixed`."""
+    found = {name.removeprefix(f"{prefix}."): value for name, value in values.items() if name.startswith(f"{prefix}.")}
+    if not found:
+        raise ValueError(f"The estimates have no name that begins with '{prefix}.'.")
+    return found
+
+
+def _merged(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)

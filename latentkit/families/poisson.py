@@ -1,0 +1,71 @@
+"""Counts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentkit.data.schema import Support
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import Estimates
+from latentkit.engine.numerics import divide, log, matmul, take
+from latentkit.families.columnwise import Columnwise, bounded, column_means
+
+COUNTS = Support("A count must be a whole number, 0 or more.", lambda x: (x >= 0) & (x == np.floor(x)))
+_TABLE = np.array([math.lgamma(count + 1) for count in range(64)])
+
+
+class Poisson(Columnwise):
+    """Independent counts: log p(x) = x log(rate) - rate - log x!.
+
+    The parameters are the rates' square roots, in which the Fisher information is constant. The terms grow with x and
+    cancel, so they are always worked out in the widest float.
+    """
+
+    names, support = ("rates",), COUNTS
+    measure, blur = "discrete", 1e-3
+
+    def coordinates(self, x: np.ndarray) -> np.ndarray:
+        return np.sqrt(x)
+
+    def init(self, batch: Batch, n_components: int) -> Float[Array, "k d"]:
+        return column_means(batch, batch.x, n_components) ** 0.5
+
+    def log_prob(self, params: Float[Array, "k d"], batch: Batch) -> Float[Array, "k n"]:
+        rates, x = jnp.asarray(params, float) ** 2, jnp.asarray(batch.x, float).T
+        log_prob = matmul(log(rates), x) - rates.sum(axis=1, keepdims=True) - log_factorial(x).sum(axis=0)[None]
+        return log_prob.astype(jnp.result_type(batch.x))
+
+    def statistics(self, params: Any, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array]:
+        return resp.sum(axis=1, keepdims=True), matmul(resp, batch.x)
+
+    def m_step(self, params: Float[Array, "k d"], stats: tuple[Array, Array]) -> Float[Array, "k d"]:
+        mass, total = stats
+        return jnp.sqrt(divide(total, mass, params**2))
+
+    def means(self, params: np.ndarray, n_columns: int) -> np.ndarray:
+        return params**2
+
+    def signatures(self, params: np.ndarray) -> np.ndarray:
+        return 2 * np.abs(params)
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        return rng.poisson(params[labels] ** 2).astype(float)
+
+    def estimates(self, params: np.ndarray) -> Estimates:
+        return {"rates": np.asarray(params) ** 2}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: np.ndarray) -> np.ndarray:
+        return np.sqrt(bounded(estimates, "rates", like.shape, 0, np.inf))
+
+
+def log_factorial(counts: Array) -> Array:
+    """From a table, and past it by Stirling's series. `lgamma` would cost more than the rest of a pass."""
+    large = jnp.maximum(counts, len(_TABLE))
+    series = (1 / 12 - (1 / 360 - 1 / (1260 * large**2)) / large**2) / large
+    stirling = (large + 0.5) * log(large) - large + math.log(2 * math.pi) / 2 + series
+    small = take(_TABLE.astype(counts.dtype), jnp.clip(counts, 0, len(_TABLE) - 1).astype(np.int32))
+    return jnp.where(counts < len(_TABLE), small, stirling)

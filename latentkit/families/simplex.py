@@ -1,0 +1,41 @@
+"""Probabilities held as their square roots.
+
+Distance between roots is the Fisher metric, a zero stays exactly zero, and any real vector is valid once normalised. So
+acceleration can extrapolate freely, and cannot throw a small probability so far down that EM never brings it back.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from latentkit.checks import estimate
+from latentkit.engine.numerics import divide, log
+
+
+def probabilities(roots: Any) -> Any:
+    """Along the last axis, for NumPy or JAX arrays."""
+    return roots**2 / (roots**2).sum(axis=-1, keepdims=True)
+
+
+def log_probabilities(roots: Any) -> Array:
+    return log(probabilities(jnp.asarray(roots, float)))
+
+
+def from_counts(counts: Array, previous: Any) -> Array:
+    """The M-step. Any probabilities are optimal where nothing was counted, so there the previous ones stay."""
+    return jnp.sqrt(divide(counts, counts.sum(axis=-1, keepdims=True), probabilities(previous)))
+
+
+def from_estimate(estimates: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> np.ndarray:
+    values = estimate(estimates, name, shape)
+    wrong = (values < 0).any(axis=-1) | (np.abs(values.sum(axis=-1) - 1) > 1e-3)
+    if wrong.any():
+        where = tuple(np.argwhere(wrong)[0].tolist())
+        raise ValueError(
+            f"The {name} must not be negative and must sum to 1, got {values[where].tolist()}"
+            + (f" at {list(where)}." if where else ".")
+        )
+    return np.sqrt(values / values.sum(axis=-1, keepdims=True))

@@ -1,0 +1,85 @@
+"""The candidate models that the command line's options describe."""
+
+import re
+from dataclasses import dataclass
+
+import latentkit as lk
+from latentkit.checks import one_of, whole_number
+from latentkit.engine.contract import MAX_COMPONENTS
+
+FAMILIES = ("gaussian", "student-t", "poisson", "bernoulli", "categorical", "gamma", "von-mises")
+
+
+@dataclass(frozen=True)
+class Grid:
+    model: str
+    family: list[str]  # one name, or pairs such as "height+weight=gaussian"
+    covariances: list[str]
+    df: float | None = None
+    left_to_right: bool = False
+    stationary: bool = False
+    stiffness: float | None = None
+
+    def __post_init__(self) -> None:
+        names = {one_of("--family", pair.rpartition("=")[2], FAMILIES) for pair in self.family} or {"gaussian"}
+        if len(self.family) > 1 and not all("=" in pair for pair in self.family):
+            raise ValueError(
+                "--family takes one family, or a pair for each column, such as age=gaussian sex=categorical."
+            )
+        has_family = self.model in ("mixture", "hmm")
+        needs = {
+            "--family": (self.family, has_family, "--model mixture and hmm"),
+            "--covariance": (
+                self.covariances,
+                has_family and names & {"gaussian", "student-t"},
+                "--model mixture and hmm with a gaussian or student-t family",
+            ),
+            "--df": (self.df is not None, "student-t" in names, "--family student-t"),
+            "--left-to-right": (self.left_to_right, self.model == "hmm", "--model hmm"),
+            "--stationary": (self.stationary, self.model == "hmm", "--model hmm"),
+            "--stiffness": (self.stiffness is not None, self.model == "soft-kmeans", "--model soft-kmeans"),
+        }
+        for option, (given, applies, where) in needs.items():
+            if given and not applies:
+                raise ValueError(f"{option} applies to {where}.")
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.family == ["categorical"]
+
+    def models(self, components: str) -> "list[lk.Model]":
+        counts = _counts(components or ("1:5" if self.model == "hmm" else "1:9"))
+        if self.model in ("kmeans", "soft-kmeans"):
+            return [lk.KMeans(k) if self.model == "kmeans" else lk.SoftKMeans(k, self.stiffness) for k in counts]
+        if self.model == "mixture" and self.family in ([], ["gaussian"]):
+            return [
+                lk.GaussianMixture(k, structure) for k in counts for structure in self.covariances or lk.COVARIANCES
+            ]
+        families = [self._family(structure) for structure in self.covariances or ["full"]]
+        if self.model == "mixture":
+            return [lk.Mixture(family, k) for k in counts for family in families]
+        allowed, initial = "left-to-right" if self.left_to_right else None, "stationary" if self.stationary else "free"
+        return [lk.HMM(family, k, allowed, initial) for k in counts for family in families]
+
+    def _family(self, covariance: str) -> "lk.Family":
+        plain = lk.Poisson(), lk.Bernoulli(), lk.Categorical(), lk.Gamma(), lk.VonMises()
+        named = dict(zip(FAMILIES, (lk.Gaussian(covariance), lk.StudentT(self.df, covariance), *plain), strict=True))
+        pairs = [pair.rpartition("=") for pair in self.family or ["gaussian"]]
+        if not pairs[0][1]:
+            return named[pairs[0][2]]
+        if len({columns for columns, _, _ in pairs}) < len(pairs):
+            raise ValueError("--family names a column twice.")
+        return lk.Independent({tuple(columns.split("+")): named[name] for columns, _, name in pairs})
+
+
+def _counts(text: str) -> list[int]:
+    counts: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)(?::(\d+))?\s*", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"--components takes a number, a range such as 1:9 or a list such as 2,4,8; got {text!r}.")
+        first, last = (
+            whole_number("--components", int(end), 1, MAX_COMPONENTS) for end in (match[1], match[2] or match[1])
+        )
+        counts.update(range(first, last + 1))
+    return sorted(counts)

@@ -1,0 +1,118 @@
+"""The Markov chain of an HMM: its patterns, its M-step, its long run and its paths."""
+
+import bisect
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from latentkit.checks import one_of
+from latentkit.engine.numerics import divide, log, matmul
+from latentkit.families import simplex
+
+# The least probability of a move that is allowed. It changes the likelihood by rounding only, and it lets a zero mean
+# "forbidden", which EM's underflow otherwise would blur.
+LEAST = 1e-15
+PATTERNS = {"left-to-right": lambda k: np.triu(np.ones((k, k), bool))}
+
+Matrix = Float[Array, "k k"]
+
+
+def as_pattern(allowed: Any, k: int) -> np.ndarray:
+    if allowed is None:
+        return np.ones((k, k), bool)
+    if isinstance(allowed, str):
+        return PATTERNS[one_of("allowed", allowed, PATTERNS)](k)
+    pattern = np.asarray(allowed)
+    if pattern.shape != (k, k) or not np.isin(pattern, [0, 1]).all():
+        raise ValueError(f"allowed must be 'left-to-right' or a {k} x {k} matrix of True and False, got {allowed!r}.")
+    for state in np.flatnonzero(~pattern.any(axis=1)):
+        raise ValueError(f"allowed gives state {state} no move. Let it stay where it is, at least.")
+    return pattern.astype(bool)
+
+
+def refuse_reducible(pattern: np.ndarray) -> None:
+    from scipy.sparse.csgraph import connected_components
+
+    if connected_components(pattern, connection="strong")[0] > 1:
+        raise ValueError(
+            "initial='stationary' needs a chain in which every state can reach every other, and these transitions "
+            "do not allow that. Use initial='free'."
+        )
+
+
+def from_counts(counts: Array, previous: Array) -> Array:
+    """The M-step for the roots of probabilities, in which the zeros of `previous` stay and no others arise."""
+    allowed = previous != 0
+    return jnp.where(allowed, jnp.maximum(simplex.from_counts(counts * allowed, previous), LEAST**0.5), 0)
+
+
+def long_run(transitions: Any) -> Any:
+    """From each state, the long-run share of steps in each state. For NumPy or JAX arrays.
+
+    Staying put half the time changes no share and removes any period. Squaring then subtracts nothing, so the answer
+    is accurate however sticky the chain.
+    """
+
+    def square(_: int, matrix: Any) -> Any:
+        matrix = matrix @ matrix if isinstance(matrix, np.ndarray) else matmul(matrix, matrix)
+        return matrix / matrix.sum(axis=1, keepdims=True)
+
+    matrix = (transitions + np.eye(len(transitions), dtype=transitions.dtype)) / 2
+    if not isinstance(matrix, np.ndarray):
+        return lax.fori_loop(0, 64, square, matrix)
+    for count in range(64):
+        matrix = square(count, matrix)
+    return matrix
+
+
+def stationary_step(previous: Matrix, starts: Float[Array, " k"], moves: Matrix) -> tuple[Float[Array, " k"], Matrix]:
+    """The roots of the initial distribution and of transitions A, when the first is the stationary one, s(A).
+
+    It raises Q = sum moves log A + sum starts log s(A), which has no closed-form maximum. With G the gradient of the
+    second term, Q is flat where A is proportional to moves + A (G - c) in each row, for any constant c. Steps towards
+    that point are halved until they gain.
+    """
+    k, allowed = len(starts), previous != 0
+
+    def evaluated(roots: Matrix) -> tuple[Array, Array, Matrix]:
+        transitions = simplex.probabilities(roots)
+        shares = long_run(transitions)[0]
+        return (
+            (moves * allowed * log(transitions)).sum() + matmul(starts * allowed.any(axis=0), log(shares)),
+            shares,
+            roots,
+        )
+
+    def better(old: Any, new: Any) -> Any:
+        return tuple(jnp.where(new[0] >= old[0], b, a) for a, b in zip(old, new, strict=True))
+
+    def improve(_: int, best: Any) -> Any:
+        shares, transitions = best[1], simplex.probabilities(best[2])
+        pull = jnp.linalg.solve(np.eye(k, dtype=shares.dtype) - transitions + shares[None], divide(starts, shares, 0))
+        gradient = jnp.outer(shares, pull)
+        least = jnp.where(allowed, gradient, jnp.inf).min(axis=1, keepdims=True) - 1e-3 * starts.sum() * shares[:, None]
+        target = simplex.probabilities(from_counts(moves + transitions * (gradient - least), best[2]))
+
+        def shorter(state: Any) -> Any:
+            return state[0] / 2, evaluated(jnp.sqrt(transitions + state[0] * (target - transitions)))
+
+        def failed(state: Any) -> Any:
+            return (state[0] == 1) | ((state[0] > 0.01) & ~(state[1][0] >= best[0] - rounding))
+
+        rounding = 4 * jnp.finfo(shares.dtype).eps * jnp.abs(best[0])
+        trial = lax.while_loop(failed, shorter, (jnp.ones((), shares.dtype), best))[1]
+        return better((best[0] - rounding, *best[1:]), trial)
+
+    start = better(evaluated(previous), evaluated(from_counts(moves, previous)))
+    _, shares, roots = lax.fori_loop(0, 3, improve, start)
+    return jnp.sqrt(shares), roots
+
+
+def draw_path(first: np.ndarray, transitions: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarray:
+    """`n` states, of which the first has the distribution `first`."""
+    ends = np.cumsum(np.vstack([transitions, first]), axis=1)
+    ends, state = (ends / ends[:, -1:]).tolist(), len(transitions)
+    return np.array([state := bisect.bisect(ends[state], draw) for draw in rng.random(n).tolist()], int)

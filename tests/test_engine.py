@@ -217,7 +217,7 @@ def test_large_batches_are_factorised_a_matrix_at_a_time():
 def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, compilations):
     monkeypatch.setattr(runtime, "_programs", runtime._Programs())
     double = runtime.compiled(lambda x: 2 * x)
-    assert [double(np.ones(n)).sum() for n in (1, 2, 1)] == [2, 4, 2]
+    assert [double(np.ones(n)).tolist() for n in (1, 2)] == [[2], [2, 2]]
     before = len(compilations)
     double(np.ones(1))
     assert len(compilations) == before

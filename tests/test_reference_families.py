@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from chains import path_log_prob
 from support import REFERENCE, em, expected, needs_reference, reference_data
 
 import latentkit as lk
@@ -36,7 +37,17 @@ def test_a_chain_with_given_parameters(name):
     (model, table, keywords), estimates = problem(case), {key: case[key] for key in NAMES if key in case}
     known = lk.from_estimates(model, estimates)
     assert known.log_prob(table, **keywords).sum() == pytest.approx(case["loglik"], abs=1e-9)
-    assert known.predict(table, **keywords).tolist() == case["viterbi"]
+    if name == "geyser_categorical":  # where several paths tie
+        logs = (
+            np.log(case["initial"]),
+            np.log(case["transitions"]),
+            np.log(case["probabilities"]).T[table[case["columns"][0]]],
+        )
+        assert path_log_prob(logs, known.predict(table, **keywords)) == pytest.approx(
+            case["viterbi_logprob"], abs=1e-10
+        )
+    else:
+        assert known.predict(table, **keywords).tolist() == case["viterbi"]
     np.testing.assert_allclose(known.posterior(table, **keywords), case["posteriors"], atol=1e-11)
 
     step = em(model, table, estimates, 1, **keywords)
@@ -85,5 +96,4 @@ def test_hasselblads_poisson_mixture():
         init = {"proportions": [share, 1 - share], "rates": np.c_[rates]}
         fast, plain = (lk.fit(model, table, weights="days", init=init, algorithm=a) for a in (lk.Squarem(), lk.EM()))
         assert [fast.log_likelihood, plain.log_likelihood] == pytest.approx([best, best], abs=1e-5)
-        print(fast.n_passes, plain.n_passes)
-        assert 10 * fast.n_passes < plain.n_passes
+        assert 20 * fast.n_passes < plain.n_passes

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import peers
-from measure import duration, fresh, header, installed, per_pass, row, timed, times
+from measure import duration, header, installed, megabytes, peak_memory, per_pass, row, timed, times
 from sklearn.cluster import KMeans
 from sklearn.metrics import silhouette_samples
 from workloads import Shape, clusters, photograph
@@ -80,12 +80,15 @@ def silhouettes(seed: int) -> None:
         first, (ours, values) = timed(work, 1)[0], timed(work)
         theirs, wanted = timed(partial(silhouette_samples, x, labels))
         nine = timed(partial(choice.by, "silhouette"), seconds=15)[0]
-        peak = "int(next(s for s in open('/proc/self/status') if 'VmHWM' in s).split()[1])"
         setup = f"import numpy as np, latentkit as lk; lk.silhouette; x = np.random.default_rng(0).random(({n}, {d}))"
-        memory = int(fresh(f"{setup}; a = {peak}; lk.silhouette(x, np.arange({n}) % 6); print({peak} - a)")) * 1024
+        before, after = peak_memory(setup, f"lk.silhouette(x, np.arange({n}) % 6)")
         cells = duration(ours), duration(first), duration(theirs), times(theirs / ours)
         row(
-            f"{n:,} x {d}", *cells, f"{np.abs(values - wanted).max():.0e}", times(nine / ours), f"{memory / 1e6:.0f} MB"
+            f"{n:,} x {d}",
+            *cells,
+            f"{np.abs(values - wanted).max():.0e}",
+            times(nine / ours),
+            megabytes(after - before),
         )
 
 

@@ -40,6 +40,17 @@ def fresh(code: str, timeout: float | None = None) -> str:
     ).stdout
 
 
+def peak_memory(setup: str, work: str) -> tuple[float, float]:
+    """The peak resident bytes of a new process after `setup`, and after `work`."""
+    peak = "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
+    before, after = fresh("\n".join([setup, peak, work, peak])).split()
+    return int(before) * 1024, int(after) * 1024
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
 def installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import peers
-from measure import duration, fresh, header, installed, per_pass, row, timed, times
+from measure import duration, fresh, header, installed, megabytes, peak_memory, per_pass, row, timed, times
 from sklearn.mixture import GaussianMixture
 from workloads import Shape, clusters, iris, photograph
 
@@ -58,7 +58,7 @@ def float32(seed: int) -> None:
     header("A pass, float32", "Data", "latentkit", "scikit-learn", "pomegranate", "gmmx", "Faster than the fastest by")
     for shape in LISTED:
         # A process each: gmmx can deadlock in a batched factorisation under JAX 0.10.
-        code = "from measure import *; from peers import *; from workloads import *; "
+        code = "from measure import megabytes, peak_memory, *; from peers import *; from workloads import *; "
         code += f"s = {shape!r}; print(per_pass(%s_passes(clusters(s, {seed}).astype('float32'), s)))"
         cells, seconds = [], []
         for name in ("latentkit", "sklearn", "pomegranate", "gmmx"):
@@ -141,11 +141,10 @@ def memory(seed: int) -> None:
         "from sklearn.mixture import GaussianMixture": "GaussianMixture(4).fit(x)",
     }
     for n, d in [(1_000_000, 2), (10_000_000, 2), (10_000_000, 8)]:
-        peak = "int(next(s for s in open('/proc/self/status') if 'VmHWM' in s).split()[1])"
         data = f"import numpy as np; x = np.random.default_rng({seed}).standard_normal(({n}, {d})); "
-        data += "x[::2, 0] += 8; x[::3, 1] += 8; "
-        extra = [int(fresh(f"{load}; {data}a = {peak}; {fit}; print({peak} - a)")) for load, fit in fits.items()]
-        row(f"{n:,} x {d}, K=4", f"{n * d * 8 / 1e6:,.0f} MB", *(f"{size * 1024 / 1e6:,.0f} MB" for size in extra))
+        data += "x[::2, 0] += 8; x[::3, 1] += 8"
+        peaks = [peak_memory(f"{load}; {data}", fit) for load, fit in fits.items()]
+        row(f"{n:,} x {d}, K=4", megabytes(n * d * 8), *(megabytes(after - before) for before, after in peaks))
 
 
 SECTIONS = [passes, float32, fits, sweeps, startup, predictions, memory]

@@ -5,13 +5,15 @@ import platform
 import warnings
 from importlib import metadata
 
+import chains
+import classes
 import clustering
 import mixtures
 from measure import installed
 
 from latentkit.engine.runtime import N_THREADS
 
-SECTIONS = {section.__name__: section for section in [*mixtures.SECTIONS, *clustering.SECTIONS]}
+SECTIONS = {section.__name__: section for part in (mixtures, clustering, chains, classes) for section in part.SECTIONS}
 PACKAGES = {
     "jax": "jax",
     "numpy": "numpy",
@@ -19,6 +21,7 @@ PACKAGES = {
     "pomegranate": "pomegranate",
     "gmmx": "gmmx",
     "faiss": "faiss-cpu",
+    **{name: name for name in ("hmmlearn", "dynamax", "stepmix")},
 }
 
 

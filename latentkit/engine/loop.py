@@ -56,6 +56,7 @@ class Gauges(NamedTuple):
     remaining: Any = np.inf  # that gain; infinite when it cannot be told
     anchor: Any = -np.inf  # the objective when it last rose by more than rounding
     idle: Any = 0  # passes since then
+    leap: Any = 0.0  # the largest recent gain of a jump
 
 
 class Limits(NamedTuple):
@@ -156,6 +157,7 @@ def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, smooth: bool) 
 
     Near an optimum, EM's steps shrink by a ratio rho and its gains by rho^2, so a gain g leaves g rho^2 / (1 - rho^2).
     Just after a jump the fast directions hide the slow ones, so the slowest recent estimate is the one that counts.
+    On a plateau even those say little, so a slow fit also goes on while its jumps keep gaining.
     Where rounding drowns the gain, it is inferred from the length of the step. Hard assignments shrink by no steady
     ratio, so there the gain that remains is taken to be twenty times the last.
     """
@@ -172,10 +174,14 @@ def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, smooth: bool) 
     new = new._replace(
         curvature=curvature, slowness=slowness, anchor=jnp.where(rose, new.objective, old.anchor), idle=idle
     )
+    leap = jnp.where(
+        stepped, jnp.fmin(0.7, ratio) * old.leap, jnp.fmax(old.leap, jnp.where(jnp.isfinite(gain) & clear, gain, 0))
+    )
+    remaining = jnp.maximum(last_gain * (4 * slowness + 1), leap * jnp.minimum(slowness / 3, 10))
     # A next step that is negligible even if it were the first of a very slow series needs no pass to confirm it.
-    remaining = last_gain * jnp.minimum(4 * slowness + 1, 1e6 * ratio)
+    remaining = jnp.minimum(remaining, last_gain * 1e6 * ratio)
     remaining = jnp.where((new.move == 0) | (idle >= PATIENCE), 0, jnp.nan_to_num(remaining, nan=np.inf))
-    return new._replace(remaining=jnp.where(stepped, remaining, np.inf))
+    return new._replace(remaining=jnp.where(stepped, remaining, np.inf), leap=leap)
 
 
 def burst(setup: Setup, state: State, window: Window, limits: Limits) -> tuple[State, Float[Array, " burst"]]:

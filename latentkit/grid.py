@@ -7,7 +7,7 @@ import latentkit as lk
 from latentkit.checks import one_of, whole_number
 from latentkit.engine.contract import MAX_COMPONENTS
 
-FAMILIES = ("gaussian", "student-t", "poisson", "bernoulli", "categorical", "gamma", "von-mises")
+FAMILIES: tuple[str, ...] = ("gaussian", "student-t", "poisson", "bernoulli", "categorical", "gamma", "von-mises")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class Grid:
 
     def _family(self, covariance: str) -> "lk.Family":
         plain = lk.Poisson(), lk.Bernoulli(), lk.Categorical(), lk.Gamma(), lk.VonMises()
-        named = dict(zip(FAMILIES, (lk.Gaussian(covariance), lk.StudentT(self.df, covariance), *plain), strict=True))
+        named: dict[str, lk.Family] = dict(
+            zip(FAMILIES, (lk.Gaussian(covariance), lk.StudentT(self.df, covariance), *plain), strict=True)
+        )
         pairs = [pair.rpartition("=") for pair in self.family or ["gaussian"]]
         if not pairs[0][1]:
             return named[pairs[0][2]]

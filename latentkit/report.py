@@ -139,4 +139,5 @@ def tidy(fit: "Fit") -> "pd.DataFrame":
 
 def _axes(values: np.ndarray, labels: dict[int, np.ndarray]) -> list[np.ndarray]:
     """For each axis, its labels or else its positions, shaped to broadcast against the values."""
-    return [labels.get(axis - values.ndim, each) for axis, each in enumerate(np.indices(values.shape, sparse=True))]
+    positions = dict(zip(range(-values.ndim, 0), np.indices(values.shape, sparse=True), strict=True))
+    return list((positions | labels).values())

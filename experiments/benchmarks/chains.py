@@ -131,7 +131,7 @@ def decoding(seed: int) -> None:
 
 def hmm_fits(seed: int) -> None:
     columns = "latentkit", "First call", "Passes", "hmmlearn, scaled", "Passes", "Faster by", "Log-likelihood gained"
-    header("Default fit against hmmlearn run until a pass gains under 0.01", "Data", *columns)
+    header("Default fit against hmmlearn run until a pass gains under 0.01, or for 200 passes", "Data", *columns)
     rng, ratios = np.random.default_rng(seed), []
     normal, many = partial(GaussianHMM, covariance_type="full"), [200] * 500
     cases = [
@@ -140,7 +140,6 @@ def hmm_fits(seed: int) -> None:
         ("Gaussian", normal_chain(3, 1, rng, apart=0.7, stay=0.98), normal, [300_000]),
         ("Gaussian", normal_chain(8, 4, rng), normal, [100_000]),
         ("Gaussian", normal_chain(5, 10, rng, stay=0.5), normal, [1000] * 200),
-        ("Gaussian", normal_chain(16, 6, rng), normal, many),
         ("Poisson", chain(lk.Poisson(), {"rates": rng.gamma(3, 3, (4, 2))}, rng), PoissonHMM, [100_000]),
         (
             "Categorical",
@@ -155,7 +154,7 @@ def hmm_fits(seed: int) -> None:
         work = partial(lk.fit, truth.model, x, lengths=lengths, seed=seed)
         first, (ours, fit) = timed(work, 1)[0], timed(work)
         theirs, peer = timed(
-            partial(kind(k, n_iter=1000, random_state=seed, implementation="scaling").fit, x, lengths), 1
+            partial(kind(k, n_iter=200, random_state=seed, implementation="scaling").fit, x, lengths), 1
         )
         ratios.append(theirs / ours)
         gained = f"{fit.log_likelihood - peer.score(x, lengths):+,.3f}" + ("" if fit.converged else f" ({fit.status})")
@@ -167,7 +166,8 @@ def hmm_fits(seed: int) -> None:
 def hmm_memory(seed: int) -> None:
     header("Peak memory of the whole process, K=8, 10 million steps", "Sequences, columns", "Before the fit", "After")
     for lengths, d in [("[10**7]", 1), ("[10**7]", 4), ("[1000] * 10**4", 4)]:
-        setup = f"import numpy as np, latentkit as lk; lk.fit; x = np.random.default_rng({seed}).standard_normal((10**7, {d}))"
+        setup = "import numpy as np, latentkit as lk; lk.fit"
+        setup += f"; x = np.random.default_rng({seed}).standard_normal((10**7, {d}))"
         setup += "; x.reshape(-1, 8, 50 * x.shape[1])[...] += 4 * np.arange(8)[:, None]"
         peaks = peak_memory(setup, f"lk.fit(lk.HMM(lk.Gaussian(), 8), x, lengths={lengths})")
         row(f"{lengths}, {d}", *map(megabytes, peaks))

@@ -8,7 +8,7 @@ import numpy as np
 from latentkit.checks import counted
 from latentkit.data.buffers import allocate, buffered, edges_of, pad, slabs
 from latentkit.data.dataset import Dataset, Origin, spare_rows
-from latentkit.data.schema import Labels, Schema, encode, factorise
+from latentkit.data.schema import Alphabet, Labels, Schema, encode, factorise
 from latentkit.data.tables import Source, as_numbers
 
 
@@ -67,7 +67,8 @@ def as_dataset(
 ) -> Dataset:
     """Rows with no values, or with weight zero, are left out. If a group's rows are `ordered`, only its last may be."""
     (n, d), place = source.shape, source.place
-    coded, alphabets = {}, [None] * d
+    coded: dict[int, np.ndarray] = {}
+    alphabets: list[Alphabet | None] = [None] * d
     for j, (alphabet,) in (labels or {}).items():
         coded[j], alphabets[j] = encode(source.cells(j), alphabet, lambda row, j=j: place(row, j))
     spare = spare_rows(d, None if groups is None else edges_of(groups.lengths))
@@ -146,7 +147,7 @@ def _check_groups(
     last[codes[rows]] = rows
     if weights is not None:
         for row in rows[weights[rows] != weights[last[codes[rows]]]][:1].tolist():
-            other = last[codes[row]]
+            other = int(last[codes[row]])
             raise ValueError(
                 f"A group or sequence has one weight, but {source.place(row)} has {weights[row]:g} and "
                 f"{source.place(other)} has {weights[other]:g}."

@@ -20,6 +20,7 @@ class Extent:
     first: Any
     stop: Any
     many: bool = jax.tree.static(default=False)  # whether no sequence holds more than 1 / MANY of those rows
+    unweighted: bool = jax.tree.static(default=False)  # whether every weight is 1
 
 
 class Batch(NamedTuple):
@@ -41,7 +42,8 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, x: Any, weights: Any = None, **fields: Any) -> "Batch":
         """A batch of NumPy or JAX arrays. The weights are 1 unless given."""
-        return cls(x, np.ones(len(x), x.dtype) if weights is None else weights, **fields)
+        weights = np.ones(len(x), x.dtype) if weights is None else weights
+        return cls(**{"x": x, "weights": weights, **fields})
 
     def select(self, rows: Callable[[Any], Any]) -> "Batch":
         """The batch with `rows` applied to every array that has a value a row."""

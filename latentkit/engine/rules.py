@@ -94,7 +94,7 @@ class Edit(Rule):
 
     rule: Rule
     removed: Bool[np.ndarray, " k"]
-    doubt: Float[np.ndarray, " k"]
+    doubt: Any  # a share for each component
     blur: float
 
     def __call__(self, log_joint: Float[Array, "k n"], batch: Batch) -> Assignment:

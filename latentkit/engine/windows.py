@@ -41,7 +41,10 @@ class Window(NamedTuple):
 
     def idle(self) -> "Window":
         """A window with no real rows, whose shape is that of small data, so that it shares that program."""
-        batch = self.batch if self.block.rows else self.batch.select(lambda values: values[: SHORT + ALIGNED])
+        batch = self.batch
+        if self.block.rows is None:
+            batch = batch._replace(groups=_ones(SHORT + ALIGNED, np.dtype(np.int32)))
+            batch = batch.select(lambda values: values[: SHORT + ALIGNED])
         return self._replace(batch=batch._replace(start=self.batch.start, extent=Extent(np.int32(0), np.int32(0))))
 
 
@@ -70,11 +73,12 @@ class Cost(NamedTuple):
         """Rows whose working arrays fill about half a megabyte. Small data takes short blocks, to pad less."""
         if self.units is Units.SEQUENCES:
             return Block(None, True)
-        d, width = data.x.shape[1], self.n_values / self.n_components / 2 + 2 * self.n_components
+        d = data.x.shape[1]
+        width = self.n_values / self.n_components / 2 + 2 * self.n_components
         # Products with d x d matrices need long blocks; without them, very wide rows do better in short ones.
         least = 32 if d > 256 and width < 4 * d else 256
         small = self.slight(data.n)
-        rows = 256 if small else min(max(2 ** int(math.log2(max(1, 2**16 / width))), least), MAX_BLOCK)
+        rows = 256 if small else min(max(2 ** int(math.log2(max(1, 2**16 / (width + 2 * d)))), least), MAX_BLOCK)
         return Block(rows if data.edges is None else max(rows, power_of_two(data.lengths.max())), small)
 
 
@@ -90,16 +94,20 @@ def windows(data: Dataset, block: Block, cost: Cost, most_rows: int | None = Non
         size = min(grouped_span(d, longest) - ALIGNED, max(16 * (most_rows or data.n * SHORT), power_of_two(longest)))
         size = SHORT if data.n <= SHORT else size
         edges, spare = _between_groups(data.edges, size, cost), ALIGNED
-        buffers["groups"] = data.groups_buffer
-    many = size > SHORT and data.edges is not None and MANY * data.lengths.max() <= np.diff(edges).max()
+        one_long_sequence = block.rows is None and size > SHORT and len(data.lengths) == 1
+        buffers["groups"] = None if one_long_sequence else data.groups_buffer
+    hints = {}
+    if block.rows is None and size > SHORT:  # each is worth a program of its own only on large data
+        many = bool(MANY * data.lengths.max() <= np.diff(edges).max())
+        hints = {"many": many, "unweighted": data.weights_buffer is None}
     result = []
     for first, stop in itertools.pairwise(edges):
         start = first - first % ALIGNED
         rows = slice(start, start + size + spare)
         weights = _ones(size + spare, data.x.dtype) if data.weights_buffer is None else data.weights_buffer[rows]
         views = {name: buffer[rows] for name, buffer in buffers.items() if buffer is not None}
-        extent = Extent(np.int32(first - start), np.int32(stop - start), bool(many) and block.rows is None)
-        batch = Batch(data.x_buffer[rows], weights, start=np.uint32(start), extent=extent, **views)
+        extent = Extent(np.int32(first - start), np.int32(stop - start), **hints)
+        batch = Batch.of(data.x_buffer[rows], weights, start=np.uint32(start), extent=extent, **views)
         packed = (
             None if data.edges is None or block.rows is None else _packed(data.edges, first, stop, block.rows, size)
         )

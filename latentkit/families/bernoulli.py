@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from latentkit.data.schema import Support
@@ -28,15 +29,22 @@ class Bernoulli(Columnwise):
         return _roots(column_means(batch, batch.x, n_components).clip(1e-9, 1 - 1e-9))
 
     def log_prob(self, params: Roots, batch: Batch) -> Float[Array, "k n"]:
-        # One product with the log odds would cancel where a probability is 1.
-        x, logs = jnp.asarray(batch.x), simplex.log_probabilities(params).astype(jnp.result_type(batch.x))
-        return matmul(logs[:, :, 0], (1 - x).T) + matmul(logs[:, :, 1], x.T)
+        x, logs = jnp.asarray(batch.x), simplex.log_probabilities(params)
+        no, yes, odds = (
+            values.astype(x.dtype) for values in (logs[:, :, 0], logs[:, :, 1], logs[:, :, 1] - logs[:, :, 0])
+        )
+        return lax.cond(
+            no.min() > -40,  # nearer to a probability of 1, the terms of the shorter form cancel
+            lambda: matmul(odds, x.T) + no.sum(axis=1, keepdims=True),
+            lambda: matmul(no, (1 - x).T) + matmul(yes, x.T),
+        )
 
     def statistics(self, params: Roots, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array]:
-        return matmul(resp, 1 - batch.x), matmul(resp, batch.x)
+        return resp.sum(axis=1, keepdims=True), matmul(resp, batch.x)
 
     def m_step(self, params: Roots, stats: tuple[Array, Array]) -> Roots:
-        return simplex.from_counts(jnp.stack(stats, axis=2), params)
+        mass, ones = stats
+        return simplex.from_counts(jnp.stack([jnp.maximum(mass - ones, 0), ones], axis=2), params)
 
     def means(self, params: np.ndarray, n_columns: int) -> np.ndarray:
         return simplex.probabilities(params)[:, :, 1]

@@ -1,7 +1,9 @@
 """Tables of mixed columns."""
 
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -42,7 +44,7 @@ class Independent(Family):
 
     @property
     def families(self) -> dict[Any, Family]:
-        return {key if len(key) > 1 else key[0]: family for key, family in zip(self.keys, self.members, strict=True)}
+        return {key[0] if len(key) == 1 else key: family for key, family in zip(self.keys, self.members, strict=True)}
 
     def __repr__(self) -> str:
         return f"Independent({self.families!r})"
@@ -72,7 +74,7 @@ class Independent(Family):
     def _positions(self, schema: Schema) -> tuple[tuple[int, ...], ...]:
         positions = tuple(tuple(map(schema.position, key)) for key in self.keys)
         counts = np.bincount(np.concatenate(positions), minlength=schema.n_columns)
-        for column in np.flatnonzero(counts != 1):
+        for column in np.flatnonzero(counts != 1).tolist():
             raise ValueError(
                 f"Independent has {counts[column]} families for column {schema.name(column)}, and needs one."
             )
@@ -110,7 +112,7 @@ class Independent(Family):
 
     def log_prob(self, params: tuple[Params, ...], batch: Batch) -> Float[Array, "k n"]:
         terms = [family.log_prob(own, _columns(batch, columns)) for family, columns, own in self._each(params)]
-        return sum(terms[1:], terms[0])
+        return functools.reduce(operator.add, terms)
 
     def statistics(self, params: tuple[Params, ...], batch: Batch, resp: Float[Array, "k n"]) -> tuple[Stats, ...]:
         return tuple(family.statistics(own, _columns(batch, at), resp) for family, at, own in self._each(params))

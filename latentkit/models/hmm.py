@@ -136,8 +136,8 @@ class HMM(Components, Chain):
         self, params: HMMParams, rng: np.random.Generator, n: int, first: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """One sequence. `first` is the distribution of its first state, if that is not the initial one."""
-        first = simplex.probabilities(params.initial) if first is None else first
-        path = markov.draw_path(first, simplex.probabilities(params.transitions), rng, n)
+        initial: Any = simplex.probabilities(params.initial) if first is None else first
+        path = markov.draw_path(initial, simplex.probabilities(params.transitions), rng, n)
         return self.family.sample(params.family, rng, path), path
 
     def estimates(self, params: HMMParams) -> Estimates:

@@ -15,6 +15,13 @@ from latentkit.engine.numerics import log, matmul, narrow_log
 FEW = 4  # states; up to here, a written-out sum fuses with its neighbours and beats a matrix product
 
 
+def fold(operation: Any, values: Array, axis: int = 0) -> Array:
+    """A reduction over the states. Written out, a short one fuses with whatever computes its terms."""
+    if values.shape[axis] > 16 or values.shape[-1] == 1:
+        return {jnp.add: jnp.sum, jnp.maximum: jnp.max}[operation](values, axis)
+    return functools.reduce(operation, (lax.index_in_dim(values, i, axis, False) for i in range(values.shape[axis])))
+
+
 class Arithmetic(ABC):
     """Arrays have the state on their first axis."""
 
@@ -32,8 +39,11 @@ class Arithmetic(ABC):
     def log(self, values: Array) -> Array: ...
 
     @abstractmethod
-    def total(self, values: Array) -> Array:
-        """The sum over the first axis."""
+    def total(self, values: Array, axis: int = 0) -> Array: ...
+
+    def log_product(self, values: Array) -> Array:
+        """Over the first axis."""
+        return self.log(values).sum(axis=0)
 
     def push(self, matrix: Float[Array, "i j"], values: Float[Array, "i ..."]) -> Float[Array, "j ..."]:
         """The sum over i of matrix[i, j] values[i]."""
@@ -56,9 +66,9 @@ class Logs(Arithmetic):
     def log(self, values: Array) -> Array:
         return values
 
-    def total(self, values: Array) -> Array:
-        top = lax.stop_gradient(values.max(axis=0))
-        return top + narrow_log(jnp.exp(values - top[None]).sum(axis=0))
+    def total(self, values: Array, axis: int = 0) -> Array:
+        top = lax.stop_gradient(values.max(axis))
+        return top + narrow_log(jnp.exp(values - jnp.expand_dims(top, axis)).sum(axis))
 
     def pairs(self, before: Float[Array, "k n"], matrix: Array, after: Float[Array, "k n"], weights: Array) -> Array:
         """The weighted sum over rows of before[i] matrix[i, j] after[j], as plain numbers."""
@@ -72,8 +82,8 @@ class Logs(Arithmetic):
 class Maxima(Logs):
     """The most probable path in place of the sum over paths."""
 
-    def total(self, values: Array) -> Array:
-        return values.max(axis=0)
+    def total(self, values: Array, axis: int = 0) -> Array:
+        return fold(jnp.maximum, values, axis)
 
     def push(self, matrix: Float[Array, "i j"], values: Float[Array, "i ..."]) -> Float[Array, "j ..."]:
         if values.shape[-1] == 1:
@@ -106,13 +116,22 @@ class Scaled(Arithmetic):
     def log(self, values: Array) -> Array:
         return log(values)
 
-    def total(self, values: Array) -> Array:
-        return sum(values[1:], values[0]) if len(values) <= FEW else values.sum(axis=0)
+    def total(self, values: Array, axis: int = 0) -> Array:
+        return fold(jnp.add, values, axis)
+
+    def log_product(self, values: Array) -> Array:
+        """Exponents add and mantissas multiply, which leaves one log."""
+        if values.dtype != np.float64:
+            return super().log_product(values)
+        exponents = (lax.bitcast_convert_type(lax.stop_gradient(values), np.int64) >> 52) - 1023
+        mantissas = values * lax.bitcast_convert_type((1023 - exponents) << 52, np.float64)
+        return exponents.sum(axis=0) * math.log(2) + log(mantissas.prod(axis=0))
 
     def push(self, matrix: Float[Array, "i j"], values: Float[Array, "i ..."]) -> Float[Array, "j ..."]:
         if len(matrix) <= FEW:
             return super().push(matrix, values)
-        return matmul(matrix.T, values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+        transposed = lax.optimization_barrier(matrix.T)  # a transpose that is folded into the product makes it slow
+        return matmul(transposed, values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
 
     def pairs(self, before: Float[Array, "k n"], matrix: Array, after: Float[Array, "k n"], weights: Array) -> Array:
         return matrix * matmul(before * weights[None], after.T)

@@ -13,7 +13,7 @@ from latentkit.engine.numerics import take
 
 
 class Plan(NamedTuple):
-    count: int = 1  # of lanes
+    lanes: int = 1
     steps: int = 256  # in a slice
     cut: bool = False  # whether a lane may begin inside a sequence
 
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
             return cls(MANY, 32 if k <= 32 else 8)
         if k > arithmetic.most_cut:
             return cls(1, 256 if k <= 64 else 64)
-        return cls(16, 8, True) if len(batch.x) < 2 * SHORT else cls(64 if k <= FEW else 32, 32, True)
+        return cls(16, 8, True) if len(batch.x) < 2 * SHORT else cls(128 if k <= FEW else 64, 32, True)
 
 
 class Slice(NamedTuple):
@@ -39,7 +39,7 @@ class Lanes:
     def __init__(self, batch: Batch, plan: Plan) -> None:
         self.batch, (self.count, self.steps, self.cut) = batch, plan
         size = len(batch.x)
-        extent = batch.extent or Extent(0, size)
+        self.extent = extent = batch.extent or Extent(0, size)
         self.first, self.stop = extent.first, extent.stop
         n, lanes = self.stop - self.first, np.arange(self.count, dtype=np.int32)
         if self.cut or self.count == 1:
@@ -64,7 +64,11 @@ class Lanes:
             groups = take(self.batch.groups, safe)
             first = first | (groups[1:] != groups[:-1])
         batch = self.batch._replace(groups=None).select(lambda values: take(values, safe[1:].ravel()))
-        batch = batch._replace(weights=jnp.where(real.ravel(), batch.weights, 0))
+        batch = batch._replace(
+            weights=jnp.where(
+                real.ravel(), jnp.ones_like(batch.weights) if self.extent.unweighted else batch.weights, 0
+            )
+        )
         return Slice(batch, jnp.where(real, rows[1:], len(self.batch.x)).ravel(), first)
 
     def loop(self, body: Any, carry: Any) -> Any:

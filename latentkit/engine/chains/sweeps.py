@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from latentkit.engine.batch import Batch
-from latentkit.engine.chains.arithmetic import Arithmetic, Logs, Maxima, Scaled
+from latentkit.engine.chains.arithmetic import Arithmetic, Logs, Maxima, Scaled, fold
 from latentkit.engine.chains.lanes import Lanes, Plan, Slice
 from latentkit.engine.hoist import hoist
 from latentkit.engine.numerics import NEVER, matmul
@@ -161,7 +161,7 @@ class _Sweeps(ABC):
     def emissions(self, piece: Slice) -> tuple[Float[Array, "t k l"], Float[Array, " n"]]:
         """Each row's emissions over the largest of them, and the log of that."""
         logs = jnp.maximum(self.log_emissions(piece.batch).astype(float), NEVER)
-        top = lax.stop_gradient(logs.max(axis=0))
+        top = lax.stop_gradient(fold(jnp.maximum, logs))
         return self.arithmetic.lift(logs - top[None]).reshape(self.k, *piece.first.shape).swapaxes(0, 1), top
 
     def predict(self, joint: Float[Array, "k ... l"], first: Array) -> tuple[Array, Array]:
@@ -194,7 +194,7 @@ class _Sweeps(ABC):
             joint, totals = lax.scan(step, arithmetic.lift(message - top), (self.emissions(piece)[0], piece.first))
             if not lanes.cut:
                 return arithmetic.log(joint)
-            scale = top + arithmetic.log(totals).sum(axis=0)[None]
+            scale = top + arithmetic.log_product(totals)[None]
             return arithmetic.log(joint) + (scale - lax.stop_gradient(scale.max(axis=1, keepdims=True)))
 
         per_slice = hoist(one, lanes.slice(np.int32(0)), start)[0]
@@ -228,7 +228,7 @@ class _Smoother(_Sweeps):
     def backward(self, piece: Slice, message: Array, carry: Array, index: Any) -> tuple[Array, Beliefs]:
         arithmetic, (emissions, top) = self.arithmetic, self.emissions(piece)
         predictions = self.predictions(piece, message, emissions)
-        evidence = arithmetic.total(arithmetic.times(predictions, emissions).swapaxes(0, 1))
+        evidence = arithmetic.total(arithmetic.times(predictions, emissions), axis=1)
         ratios = arithmetic.over(emissions, evidence[:, None])
         filtered = arithmetic.times(predictions, ratios)
 

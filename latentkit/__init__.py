@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from latentkit.data.files import read_table as read_table
+    from latentkit.data.moments import Covariance as Covariance
     from latentkit.engine.algorithms import EM as EM
     from latentkit.engine.algorithms import Algorithm as Algorithm
     from latentkit.engine.algorithms import AnnealedEM as AnnealedEM
@@ -21,17 +22,26 @@ if TYPE_CHECKING:
     from latentkit.engine.contract import Model as Model
     from latentkit.families.bernoulli import Bernoulli as Bernoulli
     from latentkit.families.categorical import Categorical as Categorical
+    from latentkit.families.factor_analyser import FactorAnalyser as FactorAnalyser
     from latentkit.families.gamma import Gamma as Gamma
     from latentkit.families.gaussian import COVARIANCES as COVARIANCES
     from latentkit.families.gaussian import Gaussian as Gaussian
     from latentkit.families.independent import Independent as Independent
     from latentkit.families.nested import MixtureFamily as MixtureFamily
     from latentkit.families.poisson import Poisson as Poisson
+    from latentkit.families.regression.gates import SoftmaxGate as SoftmaxGate
+    from latentkit.families.regression.generalised import LogisticRegression as LogisticRegression
+    from latentkit.families.regression.generalised import PoissonRegression as PoissonRegression
+    from latentkit.families.regression.linear import LinearRegression as LinearRegression
+    from latentkit.families.regression.networks import NetworkGate as NetworkGate
+    from latentkit.families.regression.networks import NetworkRegression as NetworkRegression
     from latentkit.families.student_t import StudentT as StudentT
     from latentkit.families.von_mises import VonMises as VonMises
     from latentkit.fitting import FitWarning as FitWarning
     from latentkit.fitting import fit as fit
     from latentkit.fitting import steps as steps
+    from latentkit.models.experts import MixtureOfExperts as MixtureOfExperts
+    from latentkit.models.factors import FactorAnalysis as FactorAnalysis
     from latentkit.models.hmm import HMM as HMM
     from latentkit.models.kmeans import KMeans as KMeans
     from latentkit.models.kmeans import SoftKMeans as SoftKMeans
@@ -47,19 +57,27 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "data.files": ["read_table"],
+    "data.moments": ["Covariance"],
     "engine.algorithms": ["EM", "Algorithm", "AnnealedEM", "HardEM", "Squarem", "StochasticEM"],
     "engine.batch": ["Batch"],
     "engine.contract": ["Family", "Model"],
     "families.bernoulli": ["Bernoulli"],
     "families.categorical": ["Categorical"],
+    "families.factor_analyser": ["FactorAnalyser"],
     "families.gamma": ["Gamma"],
     "families.gaussian": ["COVARIANCES", "Gaussian"],
     "families.independent": ["Independent"],
     "families.nested": ["MixtureFamily"],
     "families.poisson": ["Poisson"],
+    "families.regression.gates": ["SoftmaxGate"],
+    "families.regression.generalised": ["LogisticRegression", "PoissonRegression"],
+    "families.regression.linear": ["LinearRegression"],
+    "families.regression.networks": ["NetworkGate", "NetworkRegression"],
     "families.student_t": ["StudentT"],
     "families.von_mises": ["VonMises"],
     "fitting": ["FitWarning", "fit", "steps"],
+    "models.experts": ["MixtureOfExperts"],
+    "models.factors": ["FactorAnalysis"],
     "models.hmm": ["HMM"],
     "models.kmeans": ["KMeans", "SoftKMeans"],
     "models.mixture": ["GaussianMixture", "Mixture"],

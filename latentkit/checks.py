@@ -44,6 +44,11 @@ def listed(items: Iterable[Any], most: int = 12) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
+def sentences(*parts: str | None) -> str | None:
+    """Those that are given, each once."""
+    return " ".join(dict.fromkeys(filter(None, parts))) or None
+
+
 def counted(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'s' * (n != 1)}"
 

@@ -15,7 +15,8 @@ from latentkit.engine.search import Found, Search
 from latentkit.given import given_start
 from latentkit.options import Keywords, Options
 from latentkit.progress import Progress
-from latentkit.result import Fit
+from latentkit.reading import refuse_unsuitable
+from latentkit.result import Fit, described
 
 
 class FitWarning(UserWarning):
@@ -26,7 +27,9 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
     """Fit `model` to `data`, an array or a table, by maximum likelihood.
 
     Args:
-        columns: the columns to model. By default, all but those named by `groups` and `weights`.
+        columns: the columns to model. By default, all but those that other keywords name.
+        covariates: what the data is conditioned on: an array, a table or names of columns.
+        extras: a dict of other values a row, or of names of columns, such as "trials" or "offset".
         groups: an id a row, or the name of a column, that tells sequences or subjects apart.
         lengths: the same by the number of rows in each. Or pass `data` as a list of arrays or tables.
         weights: a weight a row or a group, or the name of a column. Weight 2 equals a repeat.
@@ -69,15 +72,15 @@ class Fitter:
 
     @serial_blas
     def __init__(self, model: Model, data: Dataset, options: Options, largest: int | None = None) -> None:
-        data.refuse_outside(model.expects(data.schema))
         self.model, self.data, self.options = model.bind(data.schema), data, options
+        refuse_unsuitable(self.model, data, data.schema)
         self.tol, init = options.tolerance(model, data), options.init
         # Estimates that place no component, such as transitions alone, only constrain the search.
         placed = not (isinstance(init, Mapping) and set(init) <= set(model.latent_estimates))
         self.searches = options.searches or not placed
         if model.units is Units.ROWS:
             data = data.ungrouped
-            data = (options.searches and model.measure == "discrete" and data.distinct) or data
+            data = model.condense(data) if options.searches or options.given_estimates else data
         capacity = None if options.given_estimates else capacity_for(self.model, data, largest)
         self.problem = Problem(self.model, options.algorithm, data, capacity, shared=bool(largest and capacity))
         self.start = Start(self.problem.blank) if options.searches else given_start(self.problem, init)
@@ -136,13 +139,14 @@ class Fitter:
         estimates, history = model.estimates(params), np.concatenate(run.history)
         return Fit(
             model=self.model,
-            params=model.from_estimates(estimates, params),  # as `load` builds them, so both predict the same bits
+            params=self.model.from_estimates(estimates, params),  # as `load` builds them, for the same bits
             estimates=estimates,
-            n_columns=data.x.shape[1],
-            columns=data.schema.names,
-            alphabets=data.schema.alphabets if any(data.schema.alphabets) else None,
+            **described(data.schema),
             picked=data.origin.picked,
-            groups=None if model.units is Units.ROWS else data.origin.column,
+            groups=None if model.units is Units.ROWS and not model.lags else data.origin.column,
+            extras=dict(zip(data.schema.extras, data.origin.extras, strict=True)),
+            n_params=model.n_params(params),
+            diagnostics=model.diagnostics(params, problem.data, log_likelihood),
             dtype=data.x.dtype.name,
             log_likelihood=log_likelihood,
             hard_log_likelihood=hard_log_likelihood,

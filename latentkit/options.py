@@ -8,13 +8,15 @@ from typing import Any, TypedDict
 import numpy as np
 
 from latentkit.checks import known_keywords, one_of, whole_number
+from latentkit.data.conditions import columns_among
 from latentkit.data.dataset import Dataset
 from latentkit.data.intake import refuse_lost_precision
+from latentkit.data.moments import Covariance
 from latentkit.data.tables import as_source, is_table
 from latentkit.engine.algorithms import Algorithm, Squarem
 from latentkit.engine.contract import Model, Units
 from latentkit.engine.starts import STARTS
-from latentkit.reading import label_columns, read
+from latentkit.reading import Given, label_columns, read, refuse_unread
 from latentkit.result import Fit
 
 MAX_STARTS = 100_000
@@ -22,6 +24,8 @@ MAX_STARTS = 100_000
 
 class Keywords(TypedDict, total=False):
     columns: Any
+    covariates: Any
+    extras: Mapping[str, Any] | None
     groups: Any
     lengths: Any
     weights: Any
@@ -38,6 +42,8 @@ class Keywords(TypedDict, total=False):
 @dataclass
 class Options:
     columns: Any = None
+    covariates: Any = None
+    extras: Mapping[str, Any] | None = None
     groups: Any = None
     lengths: Any = None
     weights: Any = None
@@ -83,20 +89,35 @@ class Options:
     def datasets(self, models: Sequence[Model], data: Any) -> list[Dataset]:
         """The data for each model. Models that read it alike share one copy."""
         known = self.init.schema if isinstance(self.init, Fit) else None
+        refuse_unread(models, self.covariates, self.extras)
+        besides = [self.weights, self.groups, *columns_among(self.covariates, self.extras)]
+        given = Given(self.groups, self.lengths, self.weights, self.covariates, self.extras)
+        if isinstance(data, Covariance):
+            if not all(model.moments_suffice for model in models) or any(each is not None for each in given):
+                raise ValueError("A covariance matrix serves only factor analysis, and takes no groups or weights.")
+            given, data = (
+                Given(weights=np.full(2 * len(data.means), data.n / 2 / len(data.means))),
+                data.source(self.columns),
+            )
+        lags = max(model.lags for model in models)  # all models must explain the same rows
         sources, found, datasets = {}, {}, []
         for model in models:
             chosen = tuple(model.chosen_columns() or ()) if self.columns is None and is_table(data) else ()
             if chosen not in sources:
-                sources[chosen] = as_source(data, chosen or self.columns, besides=[self.weights, self.groups])
+                sources[chosen] = as_source(data, chosen or self.columns, besides)
             source = sources[chosen]
-            if source.place.lengths is not None and all(each.units is Units.ROWS for each in models):
+            if source.place.lengths is not None and not lags and all(each.units is Units.ROWS for each in models):
                 _refuse_rows_as_units(data, source.place.lengths)
-            labels = label_columns(model, source, known)
+            labels = label_columns(model, source, known, tuple(self.extras or ()))
             key = chosen, tuple(labels.items()), model.units is Units.SEQUENCES
             if key not in found:
-                found[key] = dataset = read(model, source, self.dtype, labels, self.groups, self.lengths, self.weights)
+                found[key] = dataset = read(model, source, self.dtype, labels, given, lags, known and known.covariates)
                 if dataset.n == 0:
-                    raise ValueError("No row is left to fit: every row is empty or has weight zero.")
+                    raise ValueError(
+                        "No row is left to fit: every row is empty or has weight zero"
+                        + ", or is a lag" * bool(lags)
+                        + "."
+                    )
                 refuse_lost_precision(dataset, source)
             datasets.append(found[key])
         return datasets

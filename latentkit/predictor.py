@@ -1,44 +1,41 @@
-"""What a model with its parameters says about data."""
+"""A model with its parameters, and how it reads new data."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
-import jax
 import numpy as np
 
 from latentkit import report
-from latentkit.checks import known_keywords, listed, whole_number
+from latentkit.checks import known_keywords, listed
+from latentkit.data.conditions import columns_among, covariate_source
 from latentkit.data.dataset import Dataset
 from latentkit.data.schema import Alphabet, Labels, Schema
-from latentkit.data.tables import Picked, Source, as_source, is_table
+from latentkit.data.tables import Picked, Source, TableSource, as_numbers, as_source, is_table
 from latentkit.engine import rows
 from latentkit.engine.contract import Discrete, Estimates, Model, Params, Units, possible
 from latentkit.engine.trees import Layout, Packed
 from latentkit.engine.windows import Cost
-from latentkit.models.hmm import HMM
-from latentkit.reading import read
+from latentkit.reading import Given, read, refuse_unread, refuse_unsuitable
 
 M = TypeVar("M", bound=Model)
 
 
 class DataKeywords(TypedDict, total=False):
     columns: Any
+    covariates: Any
+    extras: Mapping[str, Any] | None
     groups: Any
     lengths: Any
 
 
-class Forecast(NamedTuple):
-    """With several sequences, both have the sequence as a further first axis."""
-
-    states: np.ndarray  # steps by states: the probability of each
-    means: np.ndarray  # steps by columns; NaN for labels, angles and whatever else has no mean
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
-    """The methods that take data accept `columns`, `groups` and `lengths`, as `fit` does."""
+    """The methods that take data accept the keywords of `fit` that describe it.
+
+    A table that has the columns which gave the groups, covariates or extras in the fit gives them again.
+    """
 
     model: Model
     params: Params  # the model's own pytree
@@ -48,6 +45,9 @@ class Predictor:
     alphabets: tuple[Alphabet | None, ...] | None = None  # for each column, if any holds labels
     picked: Picked | None = None  # when `columns` chose some of an array's
     groups: str | None = None  # the column that told the groups apart
+    covariates: tuple[str, ...] | None = None  # their names, if they had any
+    n_covariates: int = 0
+    extras: dict[str, str | None] = field(default_factory=dict)  # the column that each came from
     dtype: str = "float64"
 
     @property
@@ -56,23 +56,36 @@ class Predictor:
 
     @property
     def schema(self) -> Schema:
-        return Schema(self.columns, self.alphabets or (None,) * self.n_columns)
+        alphabets = self.alphabets or (None,) * self.n_columns
+        return Schema(self.columns, alphabets, self.covariates, self.n_covariates, tuple(self.extras))
 
-    def predict(self, data: Any, **keywords: Unpack[DataKeywords]) -> np.ndarray:
-        """Each row's most probable component, or for an HMM the most probable path; -1 for a row with no values."""
+    @property
+    def conditional(self) -> bool:
+        """Whether a row's distribution depends on anything that comes with it."""
+        return bool(self.model.lags or self.model.reads())
+
+    def predict(self, data: Any = None, **keywords: Unpack[DataKeywords]) -> np.ndarray:
+        """Each row's most probable latent value: its component, its state on the most probable path, or its factor
+        scores. A row with no values gets -1, or NaN."""
+        if data is None:
+            raise ValueError(
+                "predict gives the latent values of observed rows. For covariates alone, use predict_mean."
+            )
         dataset = self.read(data, **keywords)
-        return dataset.restore(self._checked(type(self.model).predict, dataset), -1)
+        values = self.checked(type(self.model).predict, dataset)
+        return dataset.restore(values, -1 if values.dtype.kind == "i" else np.nan)
 
     def posterior(self, data: Any, **keywords: Unpack[DataKeywords]) -> np.ndarray:
-        """Rows by components: the probability of each. A row with no values gets a mixture's proportions."""
+        """Rows by components: the probability of each. A row with no values gets a plain mixture's proportions."""
         dataset, model = self.read(data, **keywords), self.model
-        prior = model.proportions(self.params) if isinstance(model, Discrete) and model.units is Units.ROWS else np.nan
-        return dataset.restore(self._checked(type(model).posterior, dataset), prior)
+        plain = isinstance(model, Discrete) and model.units is Units.ROWS and not self.conditional
+        prior = model.proportions(self.params) if plain and isinstance(model, Discrete) else np.nan
+        return dataset.restore(self.checked(type(model).posterior, dataset), prior)
 
     def log_prob(self, data: Any, **keywords: Unpack[DataKeywords]) -> np.ndarray:
         """The log density of each independent unit: a row, or a group or sequence. 0 for one with no values."""
         dataset = self.read(data, **keywords)
-        values = self._checked(type(self.model).log_prob, dataset)
+        values = self.checked(type(self.model).log_prob, dataset)
         if dataset.edges is None:
             return dataset.restore(values, 0)
         return dataset.restore_groups(np.add.reduceat(values, dataset.edges[:-1], dtype=np.float64), 0)
@@ -80,68 +93,70 @@ class Predictor:
     def distances(self, data: Any, **keywords: Unpack[DataKeywords]) -> np.ndarray:
         """For K-means and soft K-means, rows by components: the Euclidean distance to each centre."""
         dataset = self.read(data, **keywords)
-        return dataset.restore(self._checked(type(self.model).distances, dataset), np.nan)
+        return dataset.restore(self.checked(type(self.model).distances, dataset), np.nan)
 
-    def sample(self, n: int | Sequence[int], *, seed: int = 0, after: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """`n` rows, and their latent values.
-
-        For an HMM they are one sequence, or with a list of lengths several, one after another. Each goes on from the
-        end of the sequence `after`, if that is given.
-        """
-        rng = np.random.default_rng(whole_number("seed", seed, 0))
-        lengths = [whole_number("n", length, 0) for length in (np.ravel(n).tolist() if np.ndim(n) else [n]) or [0]]
-        first = [] if after is None else self.forecast(after, 1).states.reshape(-1, len(self.params.shares))
-        if len(first) > 1:
-            raise ValueError(f"after must be one sequence, got {len(first)}.")
-        x, latent = zip(*(self.model.sample(self.params, rng, length, *first) for length in lengths), strict=True)
-        return self.schema.decode(np.concatenate(x)), jax.tree.map(lambda *parts: np.concatenate(parts), *latent)
-
-    def filter(self, data: Any, **keywords: Unpack[DataKeywords]) -> np.ndarray:
-        """For an HMM, steps by states: the probability of each, given the sequence up to that step only."""
-        dataset = self.read(data, **keywords)
-        return dataset.restore(self._checked(type(self._as(HMM, "filter")).filtered, dataset), np.nan)
-
-    def sample_paths(self, data: Any, n: int = 1, *, seed: int = 0, **keywords: Unpack[DataKeywords]) -> np.ndarray:
-        """For an HMM, `n` by steps: paths of states drawn from their posterior."""
-        question, dataset = type(self._as(HMM, "sample_paths")).draw_path, self.read(data, **keywords)
-        seeds = np.random.default_rng(whole_number("seed", seed, 0)).integers(2**32, size=whole_number("n", n, 1))
-        return np.stack([dataset.restore(self._checked(question, dataset, np.uint32(each)), -1) for each in seeds])
-
-    def forecast(self, data: Any, steps: int, **keywords: Unpack[DataKeywords]) -> Forecast:
-        """For an HMM, the `steps` steps that follow each sequence's last values."""
-        model, dataset = self._as(HMM, "forecast"), self.read(data, **keywords)
-        assert dataset.edges is not None
-        last = self._checked(type(model).filtered, dataset)[dataset.edges[1:] - 1]
-        states = dataset.restore_groups(model.ahead(self.params, last, whole_number("steps", steps, 1)), np.nan)
-        given = any(keywords.get(name) is not None for name in ("groups", "lengths"))
-        if len(states) == 1 and not given and dataset.origin.place.lengths is None:
-            states = states[0]
-        return Forecast(states, states @ model.family.means(self.params.family, self.n_columns))
-
-    def stationary(self) -> np.ndarray:
-        """For an HMM, the long-run share of steps in each state."""
-        return self._as(HMM, "stationary").stationary(self.params)
-
-    def _as(self, kind: type[M], method: str) -> M:
+    def model_as(self, kind: type[M], method: str, needs: str) -> M:
         if not isinstance(self.model, kind):
-            raise NotImplementedError(f"{method} needs an {kind.__name__}, and this model is {self.name}.")
+            raise NotImplementedError(f"{method} needs {needs}, and this model is {self.name}.")
         return self.model
 
     def read(self, data: Any, **keywords: Unpack[DataKeywords]) -> Dataset:
-        """The data, checked against the model. A table that has the column of groups that was fitted is split by it."""
+        """The data, checked against the model."""
         known_keywords(keywords, DataKeywords.__annotations__)
         groups, lengths = keywords.get("groups"), keywords.get("lengths")
-        source = self._source(data, keywords.get("columns"), groups)
+        besides = [groups, *columns_among(keywords.get("covariates"), keywords.get("extras"))]
+        source = self._source(data, keywords.get("columns"), besides)
         if groups is None and lengths is None and source.place.lengths is None and source.column_of(self.groups):
             groups = self.groups
+        covariates, extras = self._conditions(source, keywords)
+        for name in self.extras.keys() - extras.keys():
+            raise ValueError(f"The model was fitted with extras[{name!r}], so pass that too.")
         labels = {j: Labels(alphabet) for j, alphabet in enumerate(self.schema.alphabets) if alphabet}
-        dataset = read(self.model, source, self.dtype, labels, groups, lengths)
-        dataset.refuse_outside(self.model.expects(self.schema))
+        given = Given(groups, lengths, None, covariates, extras)
+        dataset = read(self.model, source, self.dtype, labels, given, self.model.lags, self.covariates)
+        self._refuse_unsuitable(dataset)
         return dataset
 
-    def _source(self, data: Any, columns: Any, groups: Any) -> Source:
+    def read_conditions(self, table: Any, n: int | None = None, **keywords: Unpack[DataKeywords]) -> Dataset:
+        """Rows that have covariates and extras, and zeros for modelled values and lags. One row stands for all `n`."""
+        known_keywords(keywords, ["covariates", "extras"])
+        source = None if table is None else table if isinstance(table, Source) else TableSource(table, [], ())
+        covariates, extras = self._conditions(source, keywords)
+        if covariates is not None:
+            covariates = covariate_source(source, covariates, self.covariates)
+        extras = {k: as_numbers(v, k) if source is None else source.values(k, v) for k, v in extras.items()}
+        sizes = [len(v) for v in extras.values() if v.ndim] + [each.shape[0] for each in (covariates, source) if each]
+        blank = as_source(np.zeros((sizes[0] if sizes else 1, self.n_columns)))
+        blank.place = source.place if source else blank.place
+        given = Given(covariates=covariates, extras=extras)
+        dataset = read(self.model, blank, self.dtype, {}, given).ungrouped
+        self._refuse_unsuitable(dataset, values=False)
+        if n is not None and dataset.n not in (1, n):
+            raise ValueError(f"{n:,} rows were asked for, but the covariates and extras have {dataset.n:,}.")
+        return dataset.repeated(n or dataset.n, self.model.lags)
+
+    def _conditions(self, source: Source | None, keywords: DataKeywords) -> tuple[Any, dict[str, Any]]:
+        covariates, extras = keywords.get("covariates"), keywords.get("extras")
+        refuse_unread([self.model], None if self.n_covariates else covariates, extras)
+        if covariates is None and self.n_covariates:
+            if source is None or source.columns is None or self.covariates is None:
+                raise ValueError(f"The model depends on {self._named_covariates()}. Pass covariates=.")
+            covariates = list(self.covariates)
+        remembered = {name: column for name, column in self.extras.items() if source and source.column_of(column)}
+        return covariates, {**remembered, **(extras or {})}
+
+    def _named_covariates(self) -> str:
+        names = f" ({listed(self.covariates)})" if self.covariates else ""
+        return f"{self.n_covariates} covariate{'s' * (self.n_covariates != 1)}{names}"
+
+    def _refuse_unsuitable(self, dataset: Dataset, values: bool = True) -> None:
+        if dataset.schema.n_covariates != self.n_covariates:
+            raise ValueError(f"The model has {self._named_covariates()}, but {dataset.schema.n_covariates} were given.")
+        refuse_unsuitable(self.model, dataset, self.schema if values else None)
+
+    def _source(self, data: Any, columns: Any, besides: list[Any]) -> Source:
         """The model's columns of `data`: by name from a table, else by position."""
-        source = as_source(data, self.columns if columns is None and is_table(data) else columns, [groups])
+        source = as_source(data, self.columns if columns is None and is_table(data) else columns, besides)
         if columns is None and self.picked and source.shape[1] == self.picked.out_of and not source.columns:
             source = as_source(data, self.picked.positions)
         if source.columns != self.columns and sorted(source.columns or ()) == sorted(self.columns or ()):
@@ -158,13 +173,15 @@ class Predictor:
     def _compiled(self) -> tuple[Model, Cost]:
         return self.model.specialise(self.params), Cost.of(self.model, Layout.of(self.params).size)
 
-    def answers(self, question: Callable[..., Any], dataset: Dataset, *arguments: Any) -> np.ndarray:
-        """`question(model, params, batch, *arguments)` for each row of a dataset."""
+    def answers(self, question: Callable[..., Any], dataset: Dataset, *arguments: Any, by_row: bool = False) -> Any:
+        """`question(model, params, batch, *arguments)` for each row. `by_row` says that it looks at no other row."""
         model, cost = self._compiled
-        dataset = dataset.ungrouped if model.units is Units.ROWS else dataset
+        cost = cost._replace(units=Units.ROWS) if by_row else cost
+        dataset = dataset.ungrouped if cost.units is Units.ROWS else dataset
         return rows.collect(Packed.of((question, model, *arguments)), self.params, dataset, cost)
 
-    def _checked(self, question: Callable[..., Any], dataset: Dataset, *arguments: Any) -> np.ndarray:
+    def checked(self, question: Callable[..., Any], dataset: Dataset, *arguments: Any) -> np.ndarray:
+        """The answers, unless a row has none."""
         out = self.answers(question, dataset, *arguments)
         labels = out.dtype.kind == "i" and isinstance(self.model, Discrete)
         if out.size and not (out.min() >= 0 if labels else possible(out.min())):

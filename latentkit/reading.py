@@ -1,20 +1,34 @@
 """Data read as a model needs it: its labels coded, its units found and its values checked."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentkit.checks import suggest
+from latentkit.data.conditions import as_conditions, covariate_source, is_names, refuse_missing
 from latentkit.data.dataset import Dataset
 from latentkit.data.intake import Groups, as_dataset, as_groups, as_weights
 from latentkit.data.schema import Labels, Schema
 from latentkit.data.tables import Source
+from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Model, Units
 
 
-def label_columns(model: Model, source: Source, known: Schema | None = None) -> dict[int, Labels]:
+class Given(NamedTuple):
+    """The keywords that describe data, as the user gave them."""
+
+    groups: Any = None
+    lengths: Any = None
+    weights: Any = None
+    covariates: Any = None
+    extras: Mapping[str, Any] | None = None
+
+
+def label_columns(model: Model, source: Source, known: Schema | None, extras: tuple[str, ...]) -> dict[int, Labels]:
     """The columns of labels. An alphabet that the model leaves open is the `known` one, if there is one."""
-    schema = Schema.of(source.columns, source.shape[1])
+    schema = Schema.of(source.columns, source.shape[1])._replace(extras=extras)
     labels = {j: each for j, each in enumerate(model.expects(schema)) if isinstance(each, Labels)}
     if known is None or known.n_columns != schema.n_columns:
         return labels
@@ -23,17 +37,50 @@ def label_columns(model: Model, source: Source, known: Schema | None = None) -> 
     return {j: Labels(each.alphabet or alphabets[j]) for j, each in labels.items()}
 
 
+def refuse_unread(models: Sequence[Model], covariates: Any, extras: Any) -> None:
+    """Raise for what is given and that no model would use."""
+    each = [model.reads() for model in models]
+    if None in each or not isinstance(extras, Mapping | None):
+        return
+    known = {name for names in each for name in names or ()}
+    if covariates is not None and "covariates" not in known:
+        raise ValueError(f"{models[0]!r} uses no covariates. Use a regression family, or a model with a gate.")
+    for name in set(extras or ()) - known:
+        raise ValueError(f"{models[0]!r} does not use extras[{name!r}].{suggest(name, known - {'covariates'})}")
+
+
 def read(
     model: Model,
     source: Source,
     dtype: Any,
     labels: Mapping[int, Labels],
-    groups: Any = None,
-    lengths: Any = None,
-    weights: Any = None,
+    given: Given,
+    lags: int = 0,
+    covariate_order: tuple[str, ...] | None = None,
 ) -> Dataset:
-    sequences, units = model.units is Units.SEQUENCES, as_groups(source, groups, lengths)
-    if units is None and sequences:
+    ordered, units = model.units is Units.SEQUENCES or lags > 0, as_groups(source, given.groups, given.lengths)
+    if units is None and ordered:
         units = Groups(np.array(source.shape[:1]))
-    weights = None if weights is None else as_weights(source, weights, units)
-    return as_dataset(source, np.dtype(dtype), weights, units, labels, ordered=sequences)
+    weights = None if given.weights is None else as_weights(source, given.weights, units)
+    covariates = None if given.covariates is None else covariate_source(source, given.covariates, covariate_order)
+    if covariates is not None and is_names(given.covariates):
+        for name in set(covariates.columns or ()) & set(source.columns or ()):
+            raise ValueError(f"The column {name!r} is both modelled and a covariate.")
+    conditions = as_conditions(source, covariates, given.extras)
+    data = as_dataset(source, np.dtype(dtype), weights, units, labels, ordered, conditions)
+    schema = data.schema._replace(extras=tuple(conditions.extras or ()))
+    if covariates is not None:
+        schema = schema._replace(covariates=covariates.columns, n_covariates=covariates.shape[1])
+    origin = data.origin._replace(extras=tuple(map(source.column_of, (given.extras or {}).values())))
+    data = replace(data, schema=schema, origin=origin)
+    data = data.lagged(lags) if lags else data
+    refuse_missing(data.conditions, schema.covariates, data.place)
+    return data
+
+
+def refuse_unsuitable(model: Model, data: Dataset, schema: Schema | None) -> None:
+    """Raise for the first value, or row, that the bound model does not allow. With no schema, only rows."""
+    data.refuse_outside([] if schema is None else model.expects(schema))
+    for rows, fault in model.invalid_rows(Batch.from_rows(data)):
+        if rows.any():
+            raise ValueError(f"The data's {data.place(int(rows.argmax()))} {fault}")

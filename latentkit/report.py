@@ -40,6 +40,11 @@ def summary(fit: "Fit") -> str:
     groups = f" in {counted(fit.n_groups, group)}" if fit.n_groups else ""
     rows = "" if fit.n_obs is None else f"{fit.n_obs:,.10g} {row}{groups} and "
     lines = [f"{fit.name} on {rows}{columns}" + (f": {listed(fit.columns)}" if fit.columns else "")]
+    if fit.n_covariates:
+        lines.append(
+            f"Given {counted(fit.n_covariates, 'covariate')}"
+            + (f": {listed(fit.covariates)}" if fit.covariates else "")
+        )
     if fit.n_empty:
         lines.append(f"Left out: {counted(fit.n_empty, 'row')} with no values")
     lines.append(f"Status: {fit.message}")
@@ -54,11 +59,26 @@ def summary(fit: "Fit") -> str:
         cells = [] if fit.inertia is None else [f"inertia {fit.inertia:.7g}"]
         cells += [f"{name} {value:.2f}" for name, value in scores.items() if value is not None]
         lines.append("   ".join(cells + ([] if fit.n_params is None else [f"parameters {fit.n_params}"])))
+    if numbers := {name: value for name, value in fit.diagnostics.items() if not isinstance(value, list)}:
+        lines.append("   ".join(f"{name} {value:.4g}" for name, value in numbers.items()))
     return "\n".join([*lines, "", _by_component(fit) if isinstance(fit.model, Discrete) else _by_name(fit)])
 
 
 def _by_name(fit: "Fit") -> str:
-    return "\n".join(f"{name}: {np.array2string(v, precision=5, threshold=50)}" for name, v in fit.estimates.items())
+    """A line for each modelled column, with the results that go by column; then the others."""
+    axes, d, cells, others = fit.model.column_axes(), fit.n_columns, {}, []
+    for name, values in fit.estimates.items():
+        if axes.get(name) == (0,) and values.ndim <= 2:
+            parts = values.reshape(d, -1).T[:MOST_SHOWN]
+            cells |= {name if values.ndim == 1 else f"{name} {j}": part for j, part in enumerate(parts)}
+        else:
+            others.append(f"{name}: {np.array2string(values, precision=5, threshold=50, prefix=name + ': ')}")
+    if "communalities" in fit.diagnostics:
+        cells["communality"] = fit.diagnostics["communalities"]
+    shown = enumerate(_column_names(fit)[: 4 * MOST_SHOWN])
+    table = [["column", *cells], *([name, *(f"{part[j]:#.4g}" for part in cells.values())] for j, name in shown)]
+    cut = ["(Only the first columns are shown; table() has all.)"] * (d > 4 * MOST_SHOWN)
+    return "\n".join(([aligned(table), *cut] if cells else []) + others)
 
 
 def _by_component(fit: "Fit") -> str:
@@ -68,7 +88,9 @@ def _by_component(fit: "Fit") -> str:
     lines: list[tuple[str, Any]] = []
     others, cut = [], k > MOST_SHOWN
     for name, values in fit.estimates.items():
-        if values.shape[:1] != (k,):
+        if name.startswith(("gate.", "network.")):
+            cut = True
+        elif values.shape[:1] != (k,):
             others.append(f"{name} {np.array2string(values, precision=4, threshold=50)}\n")
         elif name == "transitions":
             continue
@@ -94,7 +116,7 @@ def _by_component(fit: "Fit") -> str:
         moves = fit.estimates["transitions"][:MOST_SHOWN, :MOST_SHOWN]
         table = [[f"from {i}", *(f"{p:.4f}" if p else "-" for p in row)] for i, row in enumerate(moves)]
         text += "\n\n" + aligned([["transitions", *(f"to {j}" for j in numbers)], *table])
-    return text + ("\n(Only the first components and columns are shown; table() has all.)" if cut else "")
+    return text + ("\n(Not all estimates are shown; table() has all.)" if cut else "")
 
 
 def _spreads(covariances: np.ndarray, names: list[str]) -> list[tuple[str, Any]]:
@@ -129,6 +151,7 @@ def tidy(fit: "Fit") -> "pd.DataFrame":
         indices = [np.broadcast_to(axis, values.shape).ravel() for axis in _axes(values, labels.get(name, {}))]
         by_component = isinstance(fit.model, Discrete) and values.shape[:1] == (fit.model.n_components,)
         component = indices.pop(0) if by_component else None
+        indices = indices[::-1] if fit.model.column_axes().get(name) == (0,) else indices
         column = indices.pop() if indices else None
         row = None if not indices else indices[0] if len(indices) == 1 else list(zip(*indices, strict=True))
         cells = {"parameter": name, "component": component, "row": row, "column": column, "value": values.ravel()}

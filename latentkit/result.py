@@ -16,19 +16,21 @@ from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Discrete, Model, Params
 from latentkit.engine.loop import Status
 from latentkit.engine.search import SearchReport
-from latentkit.predictor import Predictor
+from latentkit.forecaster import Forecaster
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Predictor):
+class Fit(Forecaster):
     """A model with its parameters. What describes the data or the run is None for one made by `from_estimates`."""
 
     log_likelihood: float | None = None
     hard_log_likelihood: float | None = None  # plus the log of each row's largest posterior probability
     objective: float | None = None  # what the algorithm maximised
+    n_params: int | None = None
+    diagnostics: dict[str, Any] = field(default_factory=dict)  # the model's further results
     n_obs: float | None = None  # the total weight of the rows fitted
     n_groups: int | None = None  # or sequences
     n_empty: int = 0  # rows with no values, left out
@@ -46,10 +48,6 @@ class Fit(Predictor):
     def sound(self) -> bool:
         """Whether the fit converged, or only ran out of passes."""
         return self.status in (Status.CONVERGED, Status.MAX_PASSES)
-
-    @property
-    def n_params(self) -> int | None:
-        return self.model.n_params(self.params)
 
     @property
     def bic(self) -> float | None:
@@ -93,20 +91,37 @@ class Fit(Predictor):
         return report.summary(self)
 
 
-def from_estimates(model: Model, estimates: Mapping[str, Any], *, columns: Sequence[str] | int | None = None) -> Fit:
+def from_estimates(
+    model: Model,
+    estimates: Mapping[str, Any],
+    *,
+    columns: Sequence[str] | int | None = None,
+    covariates: Sequence[str] | int | None = None,
+    extras: Sequence[str] = (),
+) -> Fit:
     """A model that predicts and samples with known parameters, keyed like `Fit.estimates`.
 
     `columns` names the data's columns, or counts them. It is needed only if the model cannot tell from the estimates.
+    So is `covariates`. `extras` lists the keys of those that the model is to take.
     """
     columns = [columns] if isinstance(columns, str) else model.chosen_columns() if columns is None else columns
     names = None if columns is None or isinstance(columns, int) else tuple(map(str, columns))
     n_columns = columns if isinstance(columns, int) else len(names) if names else model.n_columns(estimates)
     if n_columns is None:
         raise ValueError(f"{type(model).__name__} cannot tell the number of columns. Pass columns=.")
-    expected = model.expects(Schema.of(names, n_columns), estimates)
-    schema = Schema(names, tuple(each.alphabet if isinstance(each, Labels) else None for each in expected))
+    covariates = (
+        [covariates]
+        if isinstance(covariates, str)
+        else model.n_covariates(estimates)
+        if covariates is None
+        else covariates
+    )
+    inputs = (None, covariates) if isinstance(covariates, int) else (tuple(map(str, covariates)), len(covariates))
+    schema = Schema(names, (None,) * n_columns, *inputs, tuple(extras))
+    expected = model.expects(schema, estimates)
+    schema = schema._replace(alphabets=tuple(each.alphabet if isinstance(each, Labels) else None for each in expected))
     model = model.bind(schema)
-    params = params_for(model, estimates, n_columns, "float64")
+    params = params_for(model, estimates, schema, "float64")
     known = model.estimates(params)
     for name in estimates.keys() - known.keys():
         raise ValueError(f"{name!r} is not an estimate of this model.{suggest(name, known)} It has {listed(known)}.")
@@ -114,12 +129,28 @@ def from_estimates(model: Model, estimates: Mapping[str, Any], *, columns: Seque
     given = {name: values.reshape(known[name].shape) for name, values in given.items()}
     if violation := model.violation(given):
         raise ValueError(f"The estimates do not fit {report.model_name(model)}: {violation}.")
-    return Fit(model, params, given, n_columns, names, schema.alphabets if any(schema.alphabets) else None)
+    return Fit(model, params, given, **described(schema), extras=dict.fromkeys(extras), n_params=model.n_params(params))
 
 
-def params_for(model: Model, estimates: Mapping[str, Any], n_columns: int, dtype: str) -> Params:
+def described(schema: Schema) -> dict[str, Any]:
+    """The fields of a fit that hold its schema, apart from the extras."""
+    return {
+        "n_columns": schema.n_columns,
+        "columns": schema.names,
+        "alphabets": schema.alphabets if any(schema.alphabets) else None,
+        "covariates": schema.covariates,
+        "n_covariates": schema.n_covariates,
+    }
+
+
+def params_for(model: Model, estimates: Mapping[str, Any], schema: Schema, dtype: str) -> Params:
     """The model's own parameters for these estimates."""
-    batch = Batch.of(np.arange(256, dtype=dtype)[:, None].repeat(n_columns, axis=1), groups=np.zeros(256, np.int32))
+    values = np.arange(64, dtype=dtype)[:, None]
+    extras = {name: values[:, 0] for name in schema.extras} or None
+    covariates = values.repeat(schema.n_covariates, axis=1) if schema.n_covariates else None
+    batch = Batch.of(
+        values.repeat(schema.n_columns, axis=1), groups=np.zeros(64, np.int32), covariates=covariates, extras=extras
+    )
     if isinstance(model, Discrete):
         return model.from_estimates(estimates, model.blank(batch, model.n_components))
     with jax.enable_x64(True):

@@ -64,7 +64,7 @@ def facts(fit: Fit) -> dict[str, Any]:
 def describe(part: Part) -> dict[str, Any]:
     """A built-in model or family as its name and arguments; any other by name alone."""
     name = type(part).__name__
-    if _built_in(name) is not type(part):
+    if _built_in(name) is not type(part) or not part.portable:
         return {"name": name}
     values = {argument: getattr(part, argument) for argument in inspect.signature(type(part)).parameters}
     return {"name": name, "arguments": {key: _encoded(value) for key, value in values.items()}}
@@ -96,7 +96,9 @@ class _Refused(ValueError):
 def _build(description: dict[str, Any]) -> Any:
     part = _built_in(description["name"])
     if part is None or "arguments" not in description:
-        raise _Refused(f"it uses {description['name']}, which is not built in. Pass it: lk.load(path, model=...).")
+        raise _Refused(
+            f"it uses {description['name']}, which is not built in or holds a network. Pass it: lk.load(path, model=...)."
+        )
     return part(**{key: _decoded(v) for key, v in description["arguments"].items()})
 
 
@@ -133,9 +135,14 @@ def _read(file: IO[bytes], model: Model | None) -> Fit:
     n_columns = whole_number("n_columns", fields["n_columns"], 1)
     if model.n_columns(estimates) not in (None, n_columns):
         raise ValueError("its estimates and its columns disagree")
-    fields["columns"], fields["alphabets"] = _decoded([fields["columns"], fields.get("alphabets")])
-    model = model.bind(Schema(fields["columns"], fields["alphabets"] or (None,) * n_columns))
+    for name in ("columns", "alphabets", "covariates"):
+        fields[name] = _decoded(fields.get(name))
+    n_covariates = whole_number("n_covariates", fields.get("n_covariates", 0), 0, MAX_BYTES // 2**12)
+    alphabets, extras = fields["alphabets"] or (None,) * n_columns, tuple(fields.get("extras", ()))
+    schema = Schema(fields["columns"], alphabets, fields["covariates"], n_covariates, extras)
+    model = model.bind(schema)
     fields["picked"] = fields["picked"] and Picked(*fields["picked"])
     fields["status"] = fields["status"] and Status(fields["status"])
     fields["search"] = fields["search"] and SearchReport(**fields["search"])
-    return Fit(model, params_for(model, estimates, n_columns, fields["dtype"]), estimates, history=history, **fields)
+    params = params_for(model, estimates, schema, fields["dtype"])
+    return Fit(model, params, estimates, history=history, **{"n_params": model.n_params(params), **fields})

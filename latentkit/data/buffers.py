@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 MAX_BLOCK = 2048  # rows; every size of a block of independent rows divides it
+WIDE = 128  # modelled columns, from which a block has at most 256 rows
 ALIGNED = 16  # a view that starts at a multiple of this many rows is on a 64-byte boundary
 
 
@@ -35,17 +36,17 @@ def allocate(shape: tuple[int, ...], dtype: Any, spare: int) -> np.ndarray:
     return raw[offset : offset + size].view(dtype).reshape(shape)
 
 
-def pad(buffer: np.ndarray, n: int) -> np.ndarray:
-    """Repeat the last of `n` real rows up to the end of its block."""
-    buffer[n : n + -n % MAX_BLOCK] = buffer[n - 1]
+def pad(buffer: np.ndarray, n: int, wide: bool = False) -> np.ndarray:
+    """Repeat the last of `n` real rows up to the end of its block. Wide rows come in short blocks."""
+    buffer[n : n + -n % (256 if wide else MAX_BLOCK)] = buffer[n - 1]
     return buffer
 
 
-def buffered(values: np.ndarray, dtype: Any, spare: int) -> np.ndarray:
+def buffered(values: np.ndarray, dtype: Any, spare: int, wide: bool = False) -> np.ndarray:
     """A copy of `values` in a buffer."""
     buffer = allocate(values.shape, dtype, spare)
     buffer[: len(values)] = values
-    return pad(buffer, len(values))
+    return pad(buffer, len(values), wide)
 
 
 def slabs(n: int, n_columns: int) -> Iterator[slice]:

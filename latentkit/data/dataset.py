@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentkit.data.buffers import buffered, edges_of, grouped_span, ranges, slabs, span
+from latentkit.data.buffers import WIDE, buffered, edges_of, grouped_span, ranges, slabs, span
+from latentkit.data.conditions import Conditions, after_lags
+from latentkit.data.moments import matching_rows, moments
 from latentkit.data.schema import Expected, Schema, Support
 from latentkit.data.summary import Summary
 from latentkit.data.tables import Picked, Places
@@ -21,6 +23,7 @@ class Origin(NamedTuple):
     groups: np.ndarray | None = None  # each group's position among the input's groups
     n_groups: int = 0
     column: str | None = None  # that told the groups apart
+    extras: tuple[str | None, ...] = ()  # the column that each came from
     n_empty: int = 0
     picked: Picked | None = None
     place: Places = Places()
@@ -48,6 +51,7 @@ class Dataset:
     schema: Schema
     edges: np.ndarray | None = None  # group i is rows edges[i] to edges[i + 1]
     origin: Origin = field(default_factory=lambda: Origin(0))
+    condition_buffers: Conditions = field(default_factory=Conditions)
 
     @property
     def x(self) -> np.ndarray:
@@ -58,6 +62,10 @@ class Dataset:
         if self.weights_buffer is None:
             return np.broadcast_to(np.ones((), self.x_buffer.dtype), self.n)
         return self.weights_buffer[: self.n]
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        return self.condition_buffers.map(lambda buffer: buffer[: self.n])
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -72,7 +80,8 @@ class Dataset:
 
     @cached_property
     def total_weight(self) -> float:
-        return float(self.n if self.weights_buffer is None else self.weights.sum(dtype=np.float64))
+        total = float(self.n if self.weights_buffer is None else self.weights.sum(dtype=np.float64))
+        return float(round(total)) if abs(total - round(total)) < np.finfo(self.x.dtype).eps * 4 * total else total
 
     @property
     def n_effective(self) -> float:
@@ -81,7 +90,7 @@ class Dataset:
 
     @cached_property
     def summary(self) -> Summary:
-        return Summary(self.x, self.schema)
+        return Summary(self.x, self.schema, self.conditions)
 
     def beside(self, values: np.ndarray, dtype: Any) -> np.ndarray:
         """A value a row, laid out like the rows' own buffer."""
@@ -93,13 +102,34 @@ class Dataset:
         weights = None if (drawn.weights == 1).all() else buffered(drawn.weights, dtype, spare)
         rows = drawn.rows if self.origin.rows is None else self.origin.rows[drawn.rows]
         origin = self.origin._replace(rows=rows, groups=None)
-        return Dataset(buffered(self.x[drawn.rows], dtype, spare), weights, len(rows), self.schema, edges, origin)
+        x = buffered(self.x[drawn.rows], dtype, spare, self.schema.n_columns >= WIDE)
+        conditions = self.conditions.map(lambda values: buffered(values[drawn.rows], values.dtype, spare))
+        return Dataset(x, weights, len(rows), self.schema, edges, origin, conditions)
+
+    def lagged(self, lags: int) -> "Dataset":
+        """The rows that follow `lags` others in their sequence, each with those beside it."""
+        rows, lengths = after_lags(self.lengths, lags)
+        data = self.take(Drawn(rows, self.weights[rows], lengths[lengths > 0]))
+        earlier = data.beside(self.x[rows[:, None] - np.arange(1, lags + 1)], self.x.dtype)
+        assert self.origin.groups is not None
+        origin = data.origin._replace(groups=self.origin.groups[lengths > 0])
+        return replace(data, origin=origin, condition_buffers=data.condition_buffers._replace(lags=earlier))
+
+    def repeated(self, n: int, lags: int) -> "Dataset":
+        """`n` rows, going round these, with lags of zero."""
+        data = self if n == self.n else self.take(Drawn(np.arange(n) % self.n, np.ones(n)))
+        zeros = data.beside(np.zeros((n, lags, self.schema.n_columns)), self.x.dtype) if lags else None
+        return replace(data, origin=Origin(n), condition_buffers=data.condition_buffers._replace(lags=zeros))
 
     def placeholder(self) -> "Dataset":
         """One row of zeros with the same layout."""
         edges = None if self.edges is None else np.arange(2)
-        x = np.zeros((1, self.schema.n_columns))
-        return Dataset(buffered(x, self.x.dtype, spare_rows(x.size, edges)), None, 1, self.schema, edges)
+        spare = spare_rows(self.schema.n_columns, edges)
+
+        def zeros(like: np.ndarray) -> np.ndarray:
+            return buffered(np.zeros((1, *like.shape[1:])), like.dtype, spare)
+
+        return Dataset(zeros(self.x), None, 1, self.schema, edges, self.origin, self.conditions.map(zeros))
 
     def subset(self, chosen: np.ndarray) -> "Dataset":
         """The units for which `chosen` is true."""
@@ -139,7 +169,9 @@ class Dataset:
     def distinct(self) -> "Dataset | None":
         """Each distinct row once, weighted by its count; None if that saves too little to pay for finding them."""
         sample = self.summary.sample
-        if self.n < 512 or len(np.unique(sample @ _mixer(sample.shape[1]))) > 0.75 * len(sample):
+        if self.n < 512 or any(values is not None for values in self.conditions):
+            return None
+        if len(np.unique(sample @ _mixer(sample.shape[1]))) > 0.75 * len(sample):
             return None
         import pandas as pd
 
@@ -151,6 +183,18 @@ class Dataset:
         weights = np.bincount(codes, None if self.weights_buffer is None else self.weights)
         exact = weights.max() < 1 / np.finfo(self.x.dtype).eps and weights.sum() >= self.n
         return self.take(Drawn(rows, weights)) if exact else None
+
+    @cached_property
+    def same_moments(self) -> "Dataset | None":
+        """Fewer rows with the same total weight, means and covariances; None if there are few already."""
+        d = self.schema.n_columns
+        if self.n <= 2 * d:
+            return None
+        means, covariance = moments(self.x, None if self.weights_buffer is None else self.weights)
+        constant = self.summary.gaps == 0  # which rounding must not disguise
+        rows = np.where(constant, self.x[0], matching_rows(means, covariance))
+        weights = buffered(np.full(2 * d, self.total_weight / (2 * d)), float, span(d))
+        return Dataset(buffered(rows, float, span(d), d >= WIDE), weights, 2 * d, self.schema)
 
     def place(self, row: int, column: int | None = None) -> str:
         """What messages call a row, or a cell."""

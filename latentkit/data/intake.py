@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentkit.checks import counted
-from latentkit.data.buffers import allocate, buffered, edges_of, pad, slabs
+from latentkit.data.buffers import WIDE, allocate, buffered, edges_of, pad, slabs
+from latentkit.data.conditions import Conditions
 from latentkit.data.dataset import Dataset, Origin, spare_rows
 from latentkit.data.schema import Alphabet, Labels, Schema, encode, factorise
 from latentkit.data.tables import Source, as_numbers
@@ -64,6 +65,7 @@ def as_dataset(
     groups: Groups | None = None,
     labels: Mapping[int, Labels] | None = None,
     ordered: bool = False,
+    conditions: Conditions | None = None,
 ) -> Dataset:
     """Rows with no values, or with weight zero, are left out. If a group's rows are `ordered`, only its last may be."""
     (n, d), place = source.shape, source.place
@@ -97,7 +99,10 @@ def as_dataset(
             buffer[slab] = buffer[rows[slab]]
     weights = buffered(weights, dtype, spare) if weights is not None and n else None
     origin = origin._replace(rows=rows, picked=source.picked, place=place)
-    return Dataset(pad(buffer, n), weights, n, Schema(source.columns, tuple(alphabets)), edges, origin)
+    beside = (conditions or Conditions()).map(lambda v: buffered(v if rows is None else v[rows], v.dtype, spare))
+    return Dataset(
+        pad(buffer, n, d >= WIDE), weights, n, Schema(source.columns, tuple(alphabets)), edges, origin, beside
+    )
 
 
 def _filled_rows(source: Source, x: np.ndarray, coded: Mapping[int, np.ndarray]) -> np.ndarray | None:

@@ -35,6 +35,9 @@ class Schema(NamedTuple):
 
     names: tuple[str, ...] | None
     alphabets: tuple[Alphabet | None, ...]
+    covariates: tuple[str, ...] | None = None  # their names, if they have any
+    n_covariates: int = 0
+    extras: tuple[str, ...] = ()  # their keys
 
     @classmethod
     def of(cls, names: tuple[str, ...] | None, n_columns: int) -> "Schema":
@@ -44,23 +47,31 @@ class Schema(NamedTuple):
     def n_columns(self) -> int:
         return len(self.alphabets)
 
+    @property
+    def covariate_schema(self) -> "Schema":
+        return Schema.of(self.covariates, self.n_covariates)
+
     def name(self, column: int) -> str:
         return str(column) if self.names is None else repr(self.names[column])
 
-    def position(self, column: str | int) -> int:
+    def position(self, column: str | int, kind: str = "modelled column") -> int:
         """Of a column that is given by name or by position."""
         if str(column) in (self.names or ()) and (isinstance(column, str) or not 0 <= column < self.n_columns):
             return (self.names or ()).index(str(column))
         if isinstance(column, int | np.integer) and 0 <= column < self.n_columns:
             return int(column)
         known = listed(map(self.name, range(self.n_columns)))
-        raise ValueError(f"No column {column!r} is modelled.{suggest(column, self.names or ())} Those are {known}.")
+        raise ValueError(
+            f"There is no {kind} {column!r}.{suggest(column, self.names or ())} There are: {known or 'none'}."
+        )
 
     def take(self, columns: Iterable[int]) -> "Schema":
         """Some of the columns. Those of an array are named by their positions in the whole."""
         columns = list(columns)
         names = self.names or tuple(map(str, range(self.n_columns)))
-        return Schema(tuple(names[j] for j in columns), tuple(self.alphabets[j] for j in columns))
+        return self._replace(
+            names=tuple(names[j] for j in columns), alphabets=tuple(self.alphabets[j] for j in columns)
+        )
 
     def decode(self, x: np.ndarray) -> np.ndarray:
         """Rows with each code replaced by its symbol."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from latentkit.checks import listed
+from latentkit.data.conditions import Conditions
 from latentkit.data.schema import Schema
 
 SAMPLE = 2048
@@ -17,8 +18,8 @@ class Summary:
     A sample settles the usual case. Whatever would be an error is confirmed on all rows.
     """
 
-    def __init__(self, x: np.ndarray, schema: Schema) -> None:
-        self.x, self.schema = x, schema
+    def __init__(self, x: np.ndarray, schema: Schema, conditions: Conditions) -> None:
+        self.x, self.schema, self.conditions = x, schema, conditions
         self.n_rows, self.n_columns = x.shape
         self.epsilon = float(np.finfo(x.dtype).eps)
         self._parts: dict[tuple[int, ...], Summary] = {}
@@ -30,16 +31,22 @@ class Summary:
     def take(self, columns: tuple[int, ...]) -> "Summary":
         """The summary of some of the columns."""
         if columns not in self._parts:
-            self._parts[columns] = Summary(self.x[:, columns], self.schema.take(columns))
+            self._parts[columns] = Summary(
+                self.x[:, columns], self.schema.take(columns), self.conditions.of_columns(list(columns))
+            )
         return self._parts[columns]
 
     @cached_property
-    def sample(self) -> np.ndarray:
+    def sampled(self) -> slice | np.ndarray:
         size = max(SAMPLE, 2 * self.n_columns)
-        if self.n_rows <= size:
-            return self.x.astype(np.float64)
         # Multiples of the golden ratio spread evenly and follow no period that the rows may have.
-        return self.x[(np.arange(size) * 0.6180339887498949 % 1 * self.n_rows).astype(int)].astype(np.float64)
+        return (
+            slice(None) if self.n_rows <= size else (np.arange(size) * 0.6180339887498949 % 1 * self.n_rows).astype(int)
+        )
+
+    @cached_property
+    def sample(self) -> np.ndarray:
+        return self.x[self.sampled].astype(np.float64, copy=False)
 
     @cached_property
     def gaps(self) -> np.ndarray:

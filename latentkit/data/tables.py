@@ -59,6 +59,9 @@ class Source(ABC):
     def raw(self, name: str) -> np.ndarray:
         """A column of any type, modelled or not."""
 
+    def other_columns(self, names: Sequence[str]) -> "Source":
+        raise ValueError(f"{names[0]!r} names a column, but the data is an array. Pass the values themselves.")
+
     def column_of(self, values: Any) -> str | None:
         """The table's column, if any, that `values` names or was taken from."""
         return None
@@ -196,7 +199,7 @@ class ArraySource(Source):
         return cells if cells.dtype.kind in "biuf" else self._parse(str(column), cells.tolist())
 
     def named(self, name: str) -> np.ndarray:
-        raise ValueError(f"{name!r} names a column, but the data is an array. Pass the values themselves.")
+        return self.other_columns([name]).numbers(0)
 
     raw = named
 
@@ -239,6 +242,11 @@ class TableSource(Source):
         name = str(getattr(values, "name", None))
         column = self._series(name).to_native() if name in self.labels else None
         return name if column is not None and type(values) is type(column) and column.equals(values) else None
+
+    def other_columns(self, names: Sequence[str]) -> Source:
+        other = TableSource(self.table, names, ())
+        other.place = self.place._replace(columns=other.columns)
+        return other
 
     def _series(self, name: str) -> Any:
         self._refuse_absent([name])

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from latentkit.data.dataset import Dataset
+
 SHORT = 2**13  # rows of sequences that count as small data
 MANY = 32
 
@@ -36,6 +38,7 @@ class Batch(NamedTuple):
     covariates: Float[Array, "n c"] | None = None
     extras: dict[str, Array] | None = None
     groups: Int[Array, " n"] | None = None
+    lags: Float[Array, "n p d"] | None = None  # the rows before this one, latest first
     parts: Int[Array, " n"] | None = None  # at a start, a part of that component, where components are mixtures
     extent: Extent | None = None
 
@@ -44,6 +47,11 @@ class Batch(NamedTuple):
         """A batch of NumPy or JAX arrays. The weights are 1 unless given."""
         weights = np.ones(len(x), x.dtype) if weights is None else weights
         return cls(**{"x": x, "weights": weights, **fields})
+
+    @classmethod
+    def from_rows(cls, data: Dataset, rows: Any = slice(None)) -> "Batch":
+        """Of NumPy arrays, for the methods that are not traced."""
+        return cls.of(data.x[rows], data.weights[rows], **data.conditions.map(lambda values: values[rows])._asdict())
 
     def select(self, rows: Callable[[Any], Any]) -> "Batch":
         """The batch with `rows` applied to every array that has a value a row."""

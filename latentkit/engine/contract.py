@@ -5,7 +5,7 @@ Methods that take a `Batch` or statistics are traced by JAX and must be pure. Th
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
 from latentkit.checks import estimate
+from latentkit.data.dataset import Dataset
 from latentkit.data.schema import Expected, Schema
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
@@ -37,6 +38,20 @@ class Collapse(NamedTuple):
     cause: str  # completes "component 2 ..."
 
 
+class Moments(NamedTuple):
+    """Of each column within each component: components by columns, or with rows in front where they differ."""
+
+    means: np.ndarray
+    variances: np.ndarray
+
+    def mixed(self, chances: np.ndarray) -> "Moments":
+        """Of the mixture with these probabilities of the components."""
+        means = (chances[..., None] * self.means).sum(axis=-2)
+        return Moments(
+            means, (chances[..., None] * (self.variances + (self.means - means[..., None, :]) ** 2)).sum(axis=-2)
+        )
+
+
 class Units(Enum):
     """What a model takes to be independent."""
 
@@ -55,6 +70,31 @@ class Part(eqx.Module):
     euclidean: ClassVar[bool] = False  # whether distance in the data's own units is what matters, as in K-means
     blur: ClassVar[float] = 0.0  # the share of each row that a start spreads over all components, to avoid zeros
     n_parts: ClassVar[int] = 1  # within each component, which a start must tell apart
+    lags: ClassVar[int] = 0  # earlier rows that a row is conditioned on
+    exact: ClassVar[bool] = True  # whether `m_step` is sure to ascend; if not, the engine may ask to `shorten` it
+    settling: ClassVar[int] = 1  # calls of `m_step` that it takes to fit a start's labels
+    gain_a_row: ClassVar[float] = 0.0  # the least default `tol`, over the rows, where a step is a gradient step
+    portable: ClassVar[bool] = True  # whether JSON can hold the arguments, so that a saved file can rebuild the part
+
+    def reads(self) -> set[str] | None:
+        """ "covariates" if it uses them, and the keys of the extras that it uses; None if it may use anything."""
+        return None
+
+    def invalid_rows(self, batch: Batch) -> Iterator[tuple[np.ndarray, str]]:
+        """Checks beyond each value's support: which rows fail, and what completes "row 7 ..."."""
+        return iter(())
+
+    def shorten(self, old: Params, new: Params, size: Any) -> Params:
+        """`new`, which is the M-step from `old`, with whatever may overshoot taken only `size` of the way. Traced."""
+        return new
+
+    def remark(self, params: Params) -> str | None:
+        """A sentence on anything else that a user should know about these parameters."""
+        return None
+
+    def n_covariates(self, estimates: Mapping[str, Any]) -> int:
+        """How many covariates the estimates show."""
+        return 0
 
     def chosen_columns(self) -> list[str] | None:
         """The columns of a table to model when the user names none; None for all."""
@@ -68,9 +108,9 @@ class Part(eqx.Module):
         """The part with whatever it needs to know of the columns, in fitting and in prediction alike."""
         return self
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
-        """Rows as points between which distance makes sense, for starts and moves."""
-        return x
+    def coordinates(self, batch: Batch) -> np.ndarray:
+        """The modelled values as points between which distance makes sense, for starts and moves."""
+        return np.asarray(batch.x)
 
     def prepare(self, summary: Summary) -> Self:
         """Check the data, raising ValueError, and return the part with anything that it derives from the data."""
@@ -130,6 +170,7 @@ class Model(Part):
     """A model that EM or MM can fit."""
 
     units: ClassVar[Units] = Units.GROUPS
+    moments_suffice: ClassVar[bool] = False  # whether it sees only the data's means and covariances
     latent_estimates: ClassVar[tuple[str, ...]] = ()  # those that say nothing of where a component lies
 
     @abstractmethod
@@ -182,13 +223,17 @@ class Model(Part):
         """What is wrong with a fit to `n` rows whose likelihood is not to be trusted."""
         return None
 
-    def remark(self, params: Params) -> str | None:
-        """A sentence on anything else that a user should know about these parameters."""
-        return None
+    def diagnostics(self, params: Params, data: Dataset, log_likelihood: float) -> dict[str, Any]:
+        """Further results, as numbers and lists. `data` is condensed."""
+        return {}
+
+    def condense(self, data: Dataset) -> Dataset:
+        """Fewer rows that give the same objective, if there are any."""
+        return data
 
     def tolerance(self, n: float, n_columns: int) -> float:
         """The default `tol`: 0.01 from 100,000 rows up, and ever less below that, where passes cost little."""
-        return min((n / 1e6) ** 2, 0.01)
+        return max(min((n / 1e6) ** 2, 0.01), self.gain_a_row * n)
 
 
 class Discrete(Model):
@@ -284,9 +329,18 @@ class Family(Part):
         """A row from each of the labelled components."""
         raise NotImplementedError(f"{type(self).__name__} defines no sample method.")
 
-    def means(self, params: Params, n_columns: int) -> np.ndarray:
-        """Components by columns; NaN where there is no mean."""
-        return np.full((len(jax.tree.leaves(params)[0]), n_columns), np.nan)
+    def conditions(self, params: Params, batch: Batch) -> Any:
+        """What each row's distribution depends on besides `params`, such as its mean, with the row first. Traced."""
+        return None
+
+    def moments(self, params: Params, conditions: Any) -> Moments | None:
+        return None
+
+    def sample_given(
+        self, params: Params, rng: np.random.Generator, labels: np.ndarray, conditions: Any, history: Any
+    ) -> np.ndarray:
+        """`sample`, under conditions whose lags were zero. `history` holds the rows before the first."""
+        return self.sample(params, rng, labels)
 
     def collapse(self, params: Params, mass: np.ndarray, summary: Summary) -> Collapse | None:
         """The first component that is not to be trusted, given the rows that each one holds."""

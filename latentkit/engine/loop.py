@@ -39,8 +39,9 @@ class Status(StrEnum):
 STATUSES = list(Status)
 RUNNING, CONVERGED, DECREASED, NON_FINITE = range(4)
 
-# What the trial is: the EM step from the fit; a point that may lie outside the model; or the EM step from such a point.
-PLAIN, JUMP, LANDING = range(3)
+# What the trial is: the EM step from the fit; a point that may lie outside the model; the EM step from such a point; or
+# a generalised M-step from the fit, shortened.
+PLAIN, JUMP, LANDING, SHORT = range(4)
 
 
 class Gauges(NamedTuple):
@@ -56,6 +57,7 @@ class Gauges(NamedTuple):
     remaining: Any = np.inf  # that gain; infinite when it cannot be told
     anchor: Any = -np.inf  # the objective when it last rose by more than rounding
     idle: Any = 0  # passes since then
+    size: Any = 1.0  # of the trial, as a share of a whole generalised M-step
     leap: Any = 0.0  # the largest recent gain of a jump
 
 
@@ -119,23 +121,33 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     from_trial = layout.ravel(model.m_step(layout.unravel(state.trial), stats), jnp)
 
     plain, jumping = old.phase == PLAIN, old.phase == JUMP
+    stepping = plain | (old.phase == SHORT)
+    sure = stepping & (model.exact | (old.size == 0))  # of ascent, if the model is right
     size = jnp.abs(objective) + limits.total_weight
     rounding = 4 * limits.epsilon * size
     # An EM step is accused of falling only well beyond rounding. A jump gets no such benefit of the doubt.
-    slack = jnp.where(plain, limits.epsilon**0.6 * size, rounding)
+    slack = jnp.where(sure, limits.epsilon**0.6 * size, rounding)
     gain = objective - old.objective
     warming = algorithm.warm_up > 0 and old.passes + limits.head_start < algorithm.warm_up
     accepted = ~jumping & jnp.isfinite(objective) & ((gain >= -slack) | warming)
 
     x = jnp.where(accepted, state.trial, state.x)
     mapped = jnp.where(accepted, from_trial, state.mapped)
-    step = Step(x, mapped, layout.ravel(model.scales(layout.unravel(x)), jnp), plain, ~accepted)
+    step = Step(x, mapped, layout.ravel(model.scales(layout.unravel(x)), jnp), plain & accepted, ~accepted)
     memory, point, jump = algorithm.propose(state.memory, step)
     memory = jax.tree.map(lambda kept, new: jnp.where(jumping, kept, new).astype(kept.dtype), state.memory, memory)
-    trial = jnp.where(jumping, from_trial, jnp.where(jump, point, mapped))
+    onward, phase, share = mapped, PLAIN, old.size
+    if not model.exact:
+        shorter = jnp.where(share > 0.01, share / 4, 0)
+        share = jnp.where(stepping, jnp.where(accepted, jnp.clip(2 * share, 1 / 64, 1), shorter), share)
+        shortened = layout.ravel(model.shorten(layout.unravel(x), layout.unravel(mapped), share), jnp)
+        onward, phase = jnp.where(share < 1, shortened, mapped), jnp.where(share < 1, SHORT, PLAIN)
+    # What does not enter the objective, such as an optimiser's state, is not extrapolated.
+    trial = jnp.where(jumping, from_trial, jnp.where(jump, jnp.where(step.scales == 0, mapped, point), onward))
 
     new = old._replace(
-        phase=jnp.where(jumping, LANDING, jnp.where(jump, JUMP, PLAIN)),
+        phase=jnp.where(jumping, LANDING, jnp.where(jump, JUMP, phase)),
+        size=share,
         passes=old.passes + 1,
         objective=jnp.where(accepted, objective, old.objective),
         move=step.norm(difference(mapped, x)),
@@ -143,11 +155,12 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     rule = rule_at(setup, old.passes, limits)
     new = _watch(old, new, plain & accepted, rounding, rule is None or rule.smooth)
     if algorithm.warm_up:  # what was learnt of convergence meanwhile means nothing
-        fresh = Gauges(new.phase, passes=new.passes, objective=new.objective, move=new.move)
+        fresh = Gauges(new.phase, passes=new.passes, objective=new.objective, move=new.move, size=new.size)
         new = jax.tree.map(lambda a, b: jnp.where(warming, a, b), fresh, new)
-    failed = ~accepted & ~jumping & (plain | jnp.isinf(old.objective))
+    failed = ~accepted & ~jumping & (sure | jnp.isinf(old.objective))
     failure = jnp.where(jnp.isfinite(objective), DECREASED, NON_FINITE)
-    converged = (new.remaining < limits.tol) & ~jnp.isnan(mapped).any()
+    stuck = stepping & accepted & (new.idle >= 4 * PATIENCE) & (limits.tol > 0)  # though steps are still shortened
+    converged = ((new.remaining < limits.tol) | stuck) & ~jnp.isnan(mapped).any()
     new = new._replace(status=jnp.where(failed, failure, jnp.where(converged, CONVERGED, RUNNING)))
     return State(x, mapped, trial, state.evaluation, memory, jnp.stack([jnp.asarray(g, float) for g in new]))
 

@@ -22,7 +22,7 @@ class Moves:
     """The moves away from one fit."""
 
     def __init__(self, points: Points, rows: Rows, k: int) -> None:
-        self.rows, self.k, self.weights, self.in_time = rows, k, points.weights, points.in_time
+        self.rows, self.k, self.weights, self.points = rows, k, points.weights, points
         z = points.standardised
         residuals = z - centres_of(z, self.weights, rows.label, k)[rows.label]
         self.z, self.residuals, self.euclidean = z, residuals, points.euclidean
@@ -82,7 +82,9 @@ class Moves:
         """Remove a component, more often a spare one; then split another or seed it on a row's neighbours."""
         rank = int(self.k * rng.random() ** 2)
         spare, kind = int(self.spare[rank]), rng.random()
-        if self.in_time and rng.random() < 0.5:
+        if self.points.n_inputs and rng.random() < 0.6:
+            return self._along_a_line(spare, rng)
+        if self.points.in_time and rng.random() < 0.5:
             return self._split_in_time(spare, rng)
         if kind < 0.15:
             return self.adopt(rank, int(pick(rng, self.weights * self.errors**2)))
@@ -98,6 +100,15 @@ class Moves:
         move = self._empty(spare)
         move.labels[members] = np.where(along > along.mean(), spare, labels[row])
         return move
+
+    def _along_a_line(self, spare: int, rng: np.random.Generator) -> Move:
+        """Seed a regression on the rows nearest to the best of a few random lines."""
+        n, least = len(self.weights), self.points.n_inputs + 4
+        size = min(int(np.exp(rng.uniform(np.log(least), np.log(max(least + 1, 1.5 * n / self.k))))), n // 2)
+        among = None if rng.random() < 0.5 else self.rows.label == self.rows.label[pick(rng, self.weights)]
+        options = np.array([self.points.off_a_line(rng, among) for _ in range(rng.integers(1, 8))])
+        reaches = np.partition(options, size, axis=1)[:, size]
+        return self._hand_over(spare, options[reaches.argmin()] <= reaches.min())
 
     def _split_in_time(self, spare: int, rng: np.random.Generator) -> Move:
         """States can differ in when they occur, and in what comes before or after, with the same emissions."""

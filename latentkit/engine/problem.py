@@ -36,7 +36,6 @@ def _evaluate(setup: Packed, x: Any, window: Window, rule: Packed, passes: Any, 
     )
 
 
-@compiled
 def _init(model: Packed, seed: Any, batch: Batch) -> Params:
     return jax.tree.map(jax.numpy.asarray, model.unpack().init(jax.random.key(seed), batch))
 
@@ -67,7 +66,7 @@ class Problem:
     def __init__(self, model: Model, algorithm: Algorithm, data: Dataset, capacity: int | None, shared: bool) -> None:
         """`capacity` is the number of components to leave room for, where a discrete model is padded."""
         self.model, self.algorithm = model.prepare(data.summary), algorithm
-        self.summary = data.summary
+        self.data, self.summary, self._for_init = data, data.summary, {}
         self.n_components = model.n_components if isinstance(model, Discrete) else 1
         if not isinstance(model, Discrete) and type(algorithm).rule is not Algorithm.rule:
             raise ValueError(
@@ -76,9 +75,9 @@ class Problem:
         self.capacity = capacity or self.n_components
         self._prepared = self.model.shared() if shared else self.model
         if isinstance(self.model, Discrete):
-            template = self.model.blank(Batch.of(data.summary.sample), self.capacity)
+            template = self.model.blank(_sample(data), self.capacity)
         else:
-            template = _init(Packed.of(self._prepared), np.uint32(0), _fixed_size_batch(data))
+            template = self._init(0)
         self.layout = Layout.of(template)
         self.cost = Cost.of(model, self.layout.size, self.capacity)
         self.block = self.cost.block(data)
@@ -112,8 +111,12 @@ class Problem:
 
     def random_start(self, seed: int) -> Start:
         """The model's own `init`."""
-        params = _init(Packed.of(self._prepared), np.uint32(seed), _fixed_size_batch(self.data))
-        return Start(self.layout.ravel(params, np))
+        return Start(self.layout.ravel(self._init(seed), np))
+
+    def _init(self, seed: int) -> Params:
+        if self.data not in self._for_init:
+            self._for_init[self.data] = _fixed_size_batch(self.data)
+        return compiled(_init, True)(Packed.of(self._prepared), np.uint32(seed), self._for_init[self.data])
 
     def params(self, x: np.ndarray) -> Params:
         """The model's own parameters, without padding."""
@@ -172,9 +175,8 @@ def capacity_for(model: Model, data: Dataset, largest: int | None = None) -> int
         return None
     wanted = largest or model.n_components
     capacity = 10 if wanted <= 10 else -(-wanted // 8) * 8
-    rows = data.summary.sample[:2]
     with np.errstate(all="ignore"):  # only the shapes matter
-        size = Layout.of(model.blank(Batch.of(rows), model.n_components)).size
+        size = Layout.of(model.blank(_sample(data).select(lambda values: values[:2]), model.n_components)).size
     cost = Cost.of(model, size * capacity // model.n_components, capacity)
     return capacity if (cost.seconds(data.n) <= SWEEP_SECONDS if largest else cost.slight(data.n)) else None
 
@@ -183,6 +185,11 @@ def _add(first: Any, second: Any) -> Any:
     stop_if_cancelled()
     with np.errstate(invalid="ignore", over="ignore"):  # the loop reports a sum that is not finite
         return jax.tree.map(lambda a, b: np.asarray(a + b), first, second)
+
+
+def _sample(data: Dataset) -> Batch:
+    sample = data.summary.sample
+    return Batch.from_rows(data, data.summary.sampled)._replace(x=sample, weights=np.ones(len(sample)))
 
 
 def _fixed_size_batch(data: Dataset) -> Batch:
@@ -194,7 +201,7 @@ def _fixed_size_batch(data: Dataset) -> Batch:
     groups = (
         None if sample.edges is None else np.where(real, sample.groups_buffer[picks], np.arange(size, dtype=np.int32))
     )
-    return Batch.of(sample.x[picks], sample.weights[picks] * real, groups=groups)
+    return Batch.from_rows(sample, picks)._replace(weights=sample.weights[picks] * real, groups=groups)
 
 
 class Run:
@@ -235,6 +242,18 @@ class Run:
             self._sound[self.passes, n] = collapse is None
         return self._sound[self.passes, n]
 
+    def _settled(self, limits: np.ndarray) -> Start:
+        """The start, after all but the last of the generalised M-steps that its labels take."""
+        problem, start = self.problem, self.start
+        once = np.array(Limits(*limits)._replace(until=0))
+        for _ in range(0 if start.labels is None else problem.model.settling - 1):
+            stop_if_cancelled()
+            state = self._state._replace(trial=start.x, evaluation=problem.evaluate(start, 0, limits))
+            state = compiled(_burst, problem.block.hasty)(problem.setup, state, problem.windows[0].idle(), once)[0]
+            start = start._replace(x=np.asarray(state.trial))
+        self._state = self._state._replace(trial=start.x)
+        return start
+
     def advance(self, until: int, tol: float, report: Callable[["Run"], None] | None = None) -> "Run":
         """Go on until the fit ends or has taken `until` passes."""
         problem, data = self.problem, self.problem.data
@@ -250,7 +269,7 @@ class Run:
             stop = min(until, before + length)
             limits = np.array(Limits(stop, tol, problem.summary.epsilon, data.total_weight, *clock), np.float64)
             if not self._evaluated:
-                point = self.start if before < 0 else Start(self._state.trial)
+                point = self._settled(limits) if before < 0 else Start(self._state.trial)
                 self._state = self._state._replace(evaluation=problem.evaluate(point, before + 1, limits))
             self._state, history = compiled(_burst, problem.block.hasty)(problem.setup, self._state, window, limits)
             self.gauges = Gauges(*np.asarray(self._state.gauges).tolist())

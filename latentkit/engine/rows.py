@@ -67,17 +67,20 @@ def ask(
     return parallel_map(answer, windows(data, block, cost, most_rows))
 
 
-def collect(question: Packed, params: Params, data: Dataset, cost: Cost) -> np.ndarray:
-    """The answers for all rows, as one array."""
+def collect(question: Packed, params: Params, data: Dataset, cost: Cost) -> Any:
+    """The answers for all rows: an array, or a pytree of them."""
     if not data.n:  # only their shape is wanted
-        return collect(question, params, data.placeholder(), cost)[:0]
+        return jax.tree.map(lambda values: values[:0], collect(question, params, data.placeholder(), cost))
     lock, arrays = threading.Lock(), []
 
-    def write(where: slice, values: np.ndarray) -> None:
+    def empty(values: np.ndarray) -> np.ndarray:
+        return np.empty((data.n, *values.shape[1:]), int if values.dtype.kind == "i" else values.dtype)
+
+    def write(where: slice, answers: Any) -> None:
         with lock:
             if not arrays:
-                arrays.append(np.empty((data.n, *values.shape[1:]), int if values.dtype.kind == "i" else values.dtype))
-        arrays[0][where] = values
+                arrays.append(jax.tree.map(empty, answers))
+        jax.tree.map(lambda out, values: out.__setitem__(where, values), arrays[0], answers)
 
     ask(question, params, data, cost.block(data), cost, write)
     return arrays[0]

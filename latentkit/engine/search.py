@@ -18,7 +18,16 @@ from latentkit.engine.loop import Status
 from latentkit.engine.moves import Move, Moves
 from latentkit.engine.problem import Problem, Run, Score, Start
 from latentkit.engine.runtime import parallel_map
-from latentkit.engine.starts import VARIED, VARIED_IN_ORDER, VARIED_IN_TIME, Points, arranged, from_labels, partition
+from latentkit.engine.starts import (
+    VARIED,
+    VARIED_IN_ORDER,
+    VARIED_IN_TIME,
+    VARIED_WITH_INPUTS,
+    Points,
+    arranged,
+    from_labels,
+    partition,
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ RUN_SECONDS = 6e-4  # what a run costs besides its passes
 STRETCH = 128  # rows; longer sequences are sampled in stretches
 LEAST_UNITS = 8  # in a sample
 QUICK = Effort(3, 10, 1)
+NO_POINTS = Points(np.zeros((1, 1)), np.ones(1), False)
+PATIENT = Effort(4, 300, 0)  # for gradient steps, of which a few say nothing
 
 
 class Found(NamedTuple):
@@ -85,7 +96,7 @@ class Search:
         size = max(size * (2 if self.in_time else 1), LEAST_UNITS * data.n // len(units.lengths))
         self.drawn = units.draw(self.rng, size) if data.n >= 2 * size else None
         self.sample = problem.on(data.take(self.drawn)) if self.drawn else problem
-        self.points = Points.of(self.sample.data, problem.model)
+        self.points = Points.of(self.sample.data, problem.model) if isinstance(problem.model, Discrete) else NO_POINTS
         # The least gain that counts as another optimum. On a sample, small gains are noise.
         self.negligible = problem.model.tolerance(data.n_effective, data.x.shape[1]) / data.n_effective  # a row
         self.gap = (
@@ -98,10 +109,12 @@ class Search:
         effort = (
             QUICK if quick else Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
         )
+        effort = PATIENT if self.problem.model.gain_a_row else effort
         discrete = isinstance(self.problem.model, Discrete)
         single = n_starts == 1 or (discrete and self.problem.n_components == 1)
         n_starts = 1 if single or kind in hierarchy.METHODS else n_starts or effort.width
-        varied = VARIED_IN_ORDER if self.pattern is not None else VARIED_IN_TIME if self.in_time else VARIED
+        varied = VARIED_WITH_INPUTS if self.points.n_inputs else VARIED_IN_TIME if self.in_time else VARIED
+        varied = varied if self.pattern is None else VARIED_IN_ORDER
         kinds = varied if kind is None else (kind,)
         starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts)]
         if single:

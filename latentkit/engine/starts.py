@@ -8,6 +8,7 @@ import numpy as np
 from latentkit.data.buffers import ranges
 from latentkit.data.dataset import Dataset
 from latentkit.engine import hierarchy
+from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Discrete, Model
 from latentkit.engine.problem import Problem, Start
 from latentkit.engine.rules import Edit, Posterior
@@ -22,15 +23,27 @@ class Points:
 
     def __init__(self, x: np.ndarray, weights: np.ndarray, euclidean: bool, lengths: np.ndarray | None = None) -> None:
         self.euclidean, self.weights = euclidean, weights.astype(np.float64)
-        self.in_time = lengths is not None
+        self.in_time, self.n_inputs = lengths is not None, 0  # the last of the columns are the inputs
         self.lengths = np.array([len(x)]) if lengths is None else lengths  # of the sequences
         self.centred = x - self.weights @ x / self.weights.sum()
 
     @classmethod
     def of(cls, data: Dataset, model: Model) -> "Points":
-        return cls(
-            model.coordinates(data.x), data.weights, model.euclidean, None if data.edges is None else data.lengths
-        )
+        x, (covariates, _, lags) = model.coordinates(Batch.from_rows(data)), data.conditions
+        reads = model.reads()
+        inputs = [] if covariates is None or (reads is not None and "covariates" not in reads) else [covariates]
+        inputs += [lags[:, : model.lags].reshape(data.n, -1)] if model.lags else []
+        lengths = None if data.edges is None else data.lengths
+        points = cls(np.hstack([x, *inputs]) if inputs else x, data.weights, model.euclidean, lengths)
+        points.n_inputs = sum(each.shape[1] for each in inputs)
+        return points
+
+    def off_a_line(self, rng: np.random.Generator, among: np.ndarray | None = None) -> np.ndarray:
+        """Each row's squared distance from the regression through a few random rows."""
+        values, inputs = np.hsplit(self.standardised, [-self.n_inputs])
+        inputs = np.c_[np.ones(len(inputs)), inputs]
+        rows = pick(rng, self.weights if among is None else self.weights * among, self.n_inputs + 1 + rng.integers(3))
+        return ((values - inputs @ np.linalg.lstsq(inputs[rows], values[rows], rcond=1e-6)[0]) ** 2).sum(axis=1)
 
     @cached_property
     def times(self) -> np.ndarray:
@@ -145,6 +158,23 @@ def _segments(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
     return np.searchsorted(rng.dirichlet(np.full(k, 8.0)).cumsum()[:-1], points.times)
 
 
+def _lines(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
+    """Rows go to the nearest of K lines, each the best of a few through rows that the earlier lines fit badly."""
+    if not points.n_inputs:
+        return _random_rows(points, k, rng)
+    lines, left = [], np.ones(len(points.weights), bool)
+    for remaining in range(k, 0, -1):
+        options = np.array([points.off_a_line(rng, left) for _ in range(rng.integers(1, 12))])
+        reaches = np.quantile(options[:, left], 0.7 / remaining, axis=1)
+        lines.append(options[reaches.argmin()])
+        left = left & (lines[-1] >= reaches.min())
+    return np.argmin(lines, axis=0)
+
+
+def _by_inputs(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
+    return _kmeans_plus_plus(Points(points.centred[:, -points.n_inputs :], points.weights, False), k, rng)
+
+
 def _hierarchical(method: str, points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
     """A cut of the tree of a sample of the rows. The others follow their nearest sampled row."""
     z, size = points.standardised, max(LARGEST_TREE, 2 * k)
@@ -162,12 +192,15 @@ STARTS: dict[str, Callable[[Points, int, np.random.Generator], np.ndarray]] = {
     "random-labels": _random_labels,
     "smoothed": _smoothed,
     "segments": _segments,
+    "lines": _lines,
+    "covariates": _by_inputs,
     **{method: partial(_hierarchical, method) for method in hierarchy.METHODS},
 }
 
 # The default search cycles through these. The likeliest come first, as large data gets few starts.
 VARIED = ("kmeans", "whitened", "kmeans", "kmeans++", "random", "random-labels", "whitened", "random")
 VARIED_IN_TIME = ("kmeans", "smoothed", "kmeans", "whitened", "smoothed", "random", "random-labels", "segments")
+VARIED_WITH_INPUTS = ("kmeans", "random-labels", "lines", "covariates", "whitened", "lines", "random", "smoothed")
 VARIED_IN_ORDER = ("kmeans", "segments", "smoothed", "segments", "kmeans++", "random")
 
 

@@ -7,6 +7,7 @@ new row count, or a new mix of group sizes, compiles nothing.
 import functools
 import itertools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -105,7 +106,7 @@ def windows(data: Dataset, block: Block, cost: Cost, most_rows: int | None = Non
         start = first - first % ALIGNED
         rows = slice(start, start + size + spare)
         weights = _ones(size + spare, data.x.dtype) if data.weights_buffer is None else data.weights_buffer[rows]
-        views = {name: buffer[rows] for name, buffer in buffers.items() if buffer is not None}
+        views = jax.tree.map(operator.itemgetter(rows), {**buffers, **data.condition_buffers._asdict()})
         extent = Extent(np.int32(first - start), np.int32(stop - start), **hints)
         batch = Batch.of(data.x_buffer[rows], weights, start=np.uint32(start), extent=extent, **views)
         packed = (

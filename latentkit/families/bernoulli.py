@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from latentkit.data.schema import Support
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Estimates
+from latentkit.engine.contract import Estimates, Moments
 from latentkit.engine.numerics import matmul
 from latentkit.families import simplex
 from latentkit.families.columnwise import Columnwise, bounded, column_means
@@ -46,8 +46,9 @@ class Bernoulli(Columnwise):
         mass, ones = stats
         return simplex.from_counts(jnp.stack([jnp.maximum(mass - ones, 0), ones], axis=2), params)
 
-    def means(self, params: np.ndarray, n_columns: int) -> np.ndarray:
-        return simplex.probabilities(params)[:, :, 1]
+    def moments(self, params: np.ndarray, conditions: Any) -> Moments:
+        chances = self.locations(params)
+        return Moments(chances, chances * (1 - chances))
 
     def n_outcomes(self, params: Roots) -> int:
         return 2 ** params.shape[1]
@@ -56,7 +57,7 @@ class Bernoulli(Columnwise):
         return 2 * np.abs(params).reshape(len(params), -1)
 
     def locations(self, params: np.ndarray) -> np.ndarray:
-        return self.means(params, params.shape[1])
+        return simplex.probabilities(params)[:, :, 1]
 
     def sample(self, params: np.ndarray, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
         return rng.binomial(1, self.locations(params)[labels]).astype(float)

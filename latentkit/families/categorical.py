@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from latentkit.checks import estimate, listed
 from latentkit.data.schema import Alphabet, Expected, Labels, Schema, as_alphabet
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Estimates, Family, replace
+from latentkit.engine.contract import Estimates, Family, Moments, replace
 from latentkit.engine.numerics import divide, log, matmul, take
 from latentkit.engine.rules import add_by_label
 from latentkit.families import simplex
@@ -49,6 +49,9 @@ class Categorical(Family):
     def __repr__(self) -> str:
         return "Categorical()"
 
+    def reads(self) -> set[str]:
+        return set()
+
     def expects(self, schema: Schema, estimates: Mapping[str, Any] | None = None) -> list[Expected]:
         declared = {schema.position(column): symbols for column, symbols in self.by_column}
         usual = self.declared or (None if estimates is None else tuple(range(_given(estimates).shape[2])))
@@ -71,11 +74,11 @@ class Categorical(Family):
         """Each symbol's position in its alphabet."""
         return np.arange(sum(self.sizes)) - self._offsets[self._columns]
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
+    def coordinates(self, batch: Batch) -> np.ndarray:
         """Indicators; for a long alphabet, a fixed random point for each symbol."""
         rng = np.random.default_rng(0)
         points = (np.eye(m) if m <= MOST_INDICATED else rng.standard_normal((m, MOST_INDICATED)) for m in self.sizes)
-        return np.hstack([table[codes] for table, codes in zip(points, x.T.astype(int), strict=True)])
+        return np.hstack([table[codes] for table, codes in zip(points, batch.x.T.astype(int), strict=True)])
 
     def init(self, batch: Batch, n_components: int) -> Roots:
         return np.tile(np.repeat(self.sizes, self.sizes) ** -0.5, (n_components, 1))  # pyright: ignore[reportReturnType]
@@ -116,6 +119,10 @@ class Categorical(Family):
 
     def n_outcomes(self, params: Roots) -> int:
         return math.prod(self.sizes)
+
+    def moments(self, params: np.ndarray, conditions: Any) -> Moments:
+        """Of each symbol's indicator."""
+        return Moments(params**2, params**2 * (1 - params**2))
 
     def signatures(self, params: np.ndarray) -> np.ndarray:
         return 2 * np.abs(params)

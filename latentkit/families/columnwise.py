@@ -21,6 +21,9 @@ class Columnwise(Family):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
+    def reads(self) -> set[str]:
+        return set()
+
     def expects(self, schema: Schema, estimates: Mapping[str, Any] | None = None) -> list[Expected]:
         return [self.support] * schema.n_columns
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from latentkit.data.schema import Support
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Collapse, Estimates
+from latentkit.engine.contract import Collapse, Estimates, Moments
 from latentkit.engine.numerics import divide, log, matmul
 from latentkit.families.columnwise import Columnwise, bounded, column_means
 from latentkit.families.gaussian import collapse, requirements
@@ -35,8 +35,8 @@ class Gamma(Columnwise):
         requirements.check_variation("Gamma", summary)
         return self
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
-        return np.log(x)
+    def coordinates(self, batch: Batch) -> np.ndarray:
+        return np.log(batch.x)
 
     def init(self, batch: Batch, n_components: int) -> GammaParams:
         xp: Any = np if isinstance(batch.x, np.ndarray) else jnp
@@ -67,8 +67,8 @@ class Gamma(Columnwise):
     def scales(self, params: GammaParams) -> GammaParams:
         return GammaParams(jnp.exp(params.log_shapes / 2), jnp.full_like(params.log_shapes, 0.5**0.5))
 
-    def means(self, params: GammaParams, n_columns: int) -> np.ndarray:
-        return np.exp(params.log_means)
+    def moments(self, params: GammaParams, conditions: Any) -> Moments:
+        return Moments(np.exp(params.log_means), np.exp(2 * params.log_means - params.log_shapes))
 
     def signatures(self, params: GammaParams) -> np.ndarray:
         return np.c_[params.log_means * np.exp(params.log_shapes.max(axis=0) / 2), params.log_shapes]

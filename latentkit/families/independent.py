@@ -11,15 +11,16 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentkit.checks import listed
+from latentkit.checks import listed, sentences
 from latentkit.data.schema import Expected, Schema
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Collapse, Estimates, Family, Params, Stats, replace
+from latentkit.engine.contract import Collapse, Estimates, Family, Moments, Params, Stats, replace
 from latentkit.families.nested import as_family, prefixed, within
+from latentkit.families.wrapper import Composite
 
 
-class Independent(Family):
+class Independent(Composite, Family):
     """A family for each set of columns, with the sets independent within a component.
 
     A key is a column's name or position, or a tuple of them. It prefixes its family's estimates, as in "age.means" or
@@ -63,9 +64,22 @@ class Independent(Family):
         """Blurring widens a continuous component by the distance to the others, so a mixed table gets little."""
         return max(family.blur for family in self.members) * (1 if self.measure == "discrete" else 1e-3)
 
-    @property
-    def n_parts(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return max(family.n_parts for family in self.members)
+    def inner(self) -> tuple[Family, ...]:
+        return self.members
+
+    def invalid_rows(self, batch: Batch) -> Iterator[tuple[np.ndarray, str]]:
+        for family, columns in self._each():
+            yield from family.invalid_rows(_columns(batch, columns))
+
+    def shorten(self, old: tuple[Params, ...], new: tuple[Params, ...], size: Any) -> tuple[Params, ...]:
+        return tuple(family.shorten(*pair, size) for family, _, *pair in self._each(old, new))
+
+    def remark(self, params: tuple[Params, ...]) -> str | None:
+        return sentences(*(family.remark(own) for family, _, own in self._each(params)))
+
+    def n_covariates(self, estimates: Mapping[str, Any]) -> int:
+        each = zip(self.members, self._prefixes(), strict=True)
+        return max(family.n_covariates(within(prefix, estimates)) for family, prefix in each)
 
     def chosen_columns(self) -> list[str] | None:
         columns = [column for key in self.keys for column in key]
@@ -104,8 +118,8 @@ class Independent(Family):
     def shared(self) -> Self:
         return replace(self, members=tuple(family.shared() for family in self.members))
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
-        return np.hstack([family.coordinates(x[:, columns]) for family, columns in self._each()])
+    def coordinates(self, batch: Batch) -> np.ndarray:
+        return np.hstack([family.coordinates(_columns(batch, columns)) for family, columns in self._each()])
 
     def init(self, batch: Batch, n_components: int) -> tuple[Params, ...]:
         return tuple(family.init(_columns(batch, columns), n_components) for family, columns in self._each())
@@ -141,14 +155,30 @@ class Independent(Family):
     def locations(self, params: tuple[Params, ...]) -> np.ndarray:
         return np.hstack([family.locations(own) for family, _, own in self._each(params)])
 
-    def _in_order(self, parts: list[np.ndarray]) -> np.ndarray:
-        return np.hstack(parts)[:, np.argsort(np.concatenate(self.positions))]
+    def _in_order(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """Joined on the last axis in the order of the columns. A part with a value for each symbol stays together."""
+        places = [at if len(at) == part.shape[-1] else at[:1] * part.shape[-1] for _, at, part in self._each(parts)]
+        shape = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        joined = np.concatenate([np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts], axis=-1)
+        return joined[..., np.argsort(np.concatenate(places), kind="stable")]
 
-    def means(self, params: tuple[Params, ...], n_columns: int) -> np.ndarray:
-        return self._in_order([family.means(own, len(columns)) for family, columns, own in self._each(params)])
+    def conditions(self, params: tuple[Params, ...], batch: Batch) -> tuple[Any, ...]:
+        return tuple(family.conditions(own, _columns(batch, columns)) for family, columns, own in self._each(params))
 
-    def sample(self, params: tuple[Params, ...], rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
-        return self._in_order([family.sample(own, rng, labels) for family, _, own in self._each(params)])
+    def moments(self, params: tuple[Params, ...], conditions: Any) -> Moments | None:
+        each = self._each(params, conditions or [None] * len(params))
+        parts = [part for family, _, own, given in each if (part := family.moments(own, given)) is not None]
+        return Moments(*map(self._in_order, zip(*parts, strict=True))) if len(parts) == len(params) else None
+
+    def sample_given(
+        self, params: tuple[Params, ...], rng: np.random.Generator, labels: np.ndarray, conditions: Any, history: Any
+    ) -> np.ndarray:
+        return self._in_order(
+            [
+                family.sample_given(own, rng, labels, given, None if history is None else history[:, columns])
+                for family, columns, own, given in self._each(params, conditions or [None] * len(params))
+            ]
+        )
 
     def estimates(self, params: tuple[Params, ...]) -> Estimates:
         parts = (
@@ -175,4 +205,5 @@ class Independent(Family):
 
 
 def _columns(batch: Batch, columns: list[int]) -> Batch:
-    return batch._replace(x=batch.x[:, np.array(columns)])
+    lags = None if batch.lags is None else batch.lags[:, :, np.array(columns)]
+    return batch._replace(x=batch.x[:, np.array(columns)], lags=lags)

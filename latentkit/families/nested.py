@@ -12,7 +12,7 @@ from latentkit.checks import estimate, whole_number
 from latentkit.data.schema import Expected, Schema
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import MAX_COMPONENTS, Collapse, Estimates, Family, Model, Params
+from latentkit.engine.contract import MAX_COMPONENTS, Collapse, Estimates, Family, Model, Moments, Params
 from latentkit.engine.rules import Posterior, one_hot
 from latentkit.families import simplex
 from latentkit.families.wrapper import Wrapper, weighted_scales
@@ -88,18 +88,30 @@ class MixtureFamily(Wrapper, Family):
         found = self.family.collapse(_merged(params.family), masses.ravel(), summary)
         return found and Collapse(found.component // self.size, f"has a part that {found.cause}")
 
-    def _averaged(self, params: NestedParams, values: np.ndarray) -> np.ndarray:
-        return np.einsum("km,kmd->kd", simplex.probabilities(params.roots), self._split(values))
+    def remark(self, params: NestedParams) -> str | None:
+        return self.family.remark(_merged(params.family))
 
-    def means(self, params: NestedParams, n_columns: int) -> np.ndarray:
-        return self._averaged(params, self.family.means(_merged(params.family), n_columns))
+    def shorten(self, old: NestedParams, new: NestedParams, size: Any) -> NestedParams:
+        return new._replace(family=self._split(self.family.shorten(_merged(old.family), _merged(new.family), size)))
+
+    def conditions(self, params: NestedParams, batch: Batch) -> Any:
+        return self.family.conditions(_merged(params.family), batch)
+
+    def moments(self, params: NestedParams, conditions: Any) -> Moments | None:
+        if (parts := self.family.moments(_merged(params.family), conditions)) is None:
+            return None
+        split = (values.reshape(*values.shape[:-2], -1, self.size, values.shape[-1]) for values in parts)
+        return Moments(*split).mixed(simplex.probabilities(params.roots))
 
     def locations(self, params: NestedParams) -> np.ndarray:
-        return self._averaged(params, self.family.locations(_merged(params.family)))
+        locations = self._split(self.family.locations(_merged(params.family)))
+        return np.einsum("km,kmd->kd", simplex.probabilities(params.roots), locations)
 
-    def sample(self, params: NestedParams, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
-        parts = rng.multinomial(1, simplex.probabilities(params.roots)[labels]).argmax(axis=1)
-        return self.family.sample(_merged(params.family), rng, labels * self.size + parts)
+    def sample_given(
+        self, params: NestedParams, rng: np.random.Generator, labels: np.ndarray, conditions: Any, history: Any
+    ) -> np.ndarray:
+        parts = labels * self.size + simplex.draw(simplex.probabilities(params.roots)[labels], rng)
+        return self.family.sample_given(_merged(params.family), rng, parts, conditions, history)
 
     def estimates(self, params: NestedParams) -> Estimates:
         own = self._split(self.family.estimates(_merged(params.family)))
@@ -122,6 +134,9 @@ class MixtureFamily(Wrapper, Family):
 
     def violation(self, estimates: Estimates) -> str | None:
         return self.family.violation(self._inner(estimates))
+
+    def n_covariates(self, estimates: Mapping[str, Any]) -> int:
+        return self.family.n_covariates(self._inner(estimates))
 
     def n_columns(self, estimates: Mapping[str, Any]) -> int | None:
         return self.family.n_columns(self._inner(estimates))

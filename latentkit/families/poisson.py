@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from latentkit.data.schema import Support
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Estimates
+from latentkit.engine.contract import Estimates, Moments
 from latentkit.engine.numerics import divide, log, matmul, take
 from latentkit.families.columnwise import Columnwise, bounded, column_means
 
@@ -28,8 +28,8 @@ class Poisson(Columnwise):
     names, support = ("rates",), COUNTS
     measure, blur = "discrete", 1e-3
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
-        return np.sqrt(x)
+    def coordinates(self, batch: Batch) -> np.ndarray:
+        return np.sqrt(batch.x)
 
     def init(self, batch: Batch, n_components: int) -> Float[Array, "k d"]:
         return column_means(batch, batch.x, n_components) ** 0.5
@@ -46,8 +46,8 @@ class Poisson(Columnwise):
         mass, total = stats
         return jnp.sqrt(divide(total, mass, params**2))
 
-    def means(self, params: np.ndarray, n_columns: int) -> np.ndarray:
-        return params**2
+    def moments(self, params: np.ndarray, conditions: Any) -> Moments:
+        return Moments(params**2, params**2)
 
     def signatures(self, params: np.ndarray) -> np.ndarray:
         return 2 * np.abs(params)

@@ -39,3 +39,9 @@ def from_estimate(estimates: Mapping[str, Any], name: str, shape: tuple[int, ...
             + (f" at {list(where)}." if where else ".")
         )
     return np.sqrt(values / values.sum(axis=-1, keepdims=True))
+
+
+def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A position from each row of probabilities."""
+    ends = chances.cumsum(axis=1)
+    return (ends <= rng.random((len(ends), 1)) * ends[:, -1:]).sum(axis=1)

@@ -41,6 +41,9 @@ class Spherical(Family):
     measure = "continuous"
     euclidean = True
 
+    def reads(self) -> set[str]:
+        return set()
+
     def prepare(self, summary: Summary) -> Self:
         check_scale(summary)
         # No tighter than the data's rounding, so that centres on tied values do not score an infinite likelihood.

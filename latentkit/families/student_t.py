@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from latentkit.checks import estimate
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Collapse, Estimates, Family, replace
+from latentkit.engine.contract import Collapse, Estimates, Family, Moments, replace
 from latentkit.engine.numerics import divide, log
 from latentkit.families.columnwise import bounded
 from latentkit.families.gamma import gamma_shape
@@ -57,14 +57,18 @@ class StudentT(Family):
     def __repr__(self) -> str:
         return f"StudentT({'' if self.df is None else f'df={self.df:g}, '}covariance={self.covariance!r})"
 
+    def reads(self) -> set[str]:
+        return set()
+
     def prepare(self, summary: Summary) -> Self:
         return replace(self, normal=self.normal.prepare(summary))
 
     def shared(self) -> Self:
         return replace(self, normal=self.normal.shared())
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
+    def coordinates(self, batch: Batch) -> np.ndarray:
         """With the tails drawn in, so that a wild row does not take a start's component for itself."""
+        x = np.asarray(batch.x)
         low, middle, high = np.quantile(x, [0.05, 0.5, 0.95], axis=0)
         return np.arcsinh((x - middle) / np.where(high > low, high - low, x.std(axis=0) + 1e-300))
 
@@ -115,8 +119,11 @@ class StudentT(Family):
     def n_params(self, params: StudentParams) -> int:
         return self.normal.n_params(params.normal) + (len(params.log_df) if self.df is None else 0)
 
-    def means(self, params: StudentParams, n_columns: int) -> np.ndarray:
-        return np.where(params.log_df[:, None] > 0, params.normal.means, np.nan)
+    def moments(self, params: StudentParams, conditions: Any) -> Moments:
+        (means, variances), df = self.normal.moments(params.normal, None), np.exp(params.log_df)[:, None]
+        return Moments(
+            np.where(df > 1, means, np.nan), np.where(df > 2, variances * df / np.maximum(df - 2, 1e-300), np.inf)
+        )
 
     def signatures(self, params: StudentParams) -> np.ndarray:
         return np.c_[self.normal.signatures(params.normal), np.exp(-params.log_df)]

@@ -14,7 +14,7 @@ from latentkit.checks import estimate
 from latentkit.data.schema import Support
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Collapse, Estimates
+from latentkit.engine.contract import Collapse, Estimates, Moments
 from latentkit.engine.numerics import divide, matmul
 from latentkit.families.columnwise import Columnwise, bounded
 from latentkit.families.gaussian import collapse, requirements
@@ -43,8 +43,8 @@ class VonMises(Columnwise):
         requirements.check_variation("von Mises distribution", summary)
         return self
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
-        return np.c_[np.cos(x), np.sin(x)]
+    def coordinates(self, batch: Batch) -> np.ndarray:
+        return np.c_[np.cos(batch.x), np.sin(batch.x)]
 
     def init(self, batch: Batch, n_components: int) -> VonMisesParams:
         return VonMisesParams(*np.zeros((2, n_components, batch.x.shape[1])))
@@ -73,6 +73,9 @@ class VonMises(Columnwise):
     def scales(self, params: VonMisesParams) -> VonMisesParams:
         scale = 1 / (1.4 + jnp.hypot(*params))
         return VonMisesParams(scale, scale)
+
+    def moments(self, params: VonMisesParams, conditions: Any) -> Moments:
+        return Moments(*np.full((2, *params.sines.shape), np.nan))
 
     def signatures(self, params: VonMisesParams) -> np.ndarray:
         return np.hstack([values / np.sqrt(1 + np.hypot(*params).max(axis=0)) for values in params])

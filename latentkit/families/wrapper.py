@@ -1,6 +1,7 @@
 """What every part that is built on one family leaves to that family."""
 
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float
 
 from latentkit.data.schema import Expected, Schema
 from latentkit.data.summary import Summary
+from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Estimates, Family, Params, Part, replace
 
 
@@ -18,10 +20,45 @@ def _delegated(name: str) -> Any:
     return property(lambda self: getattr(self.family, name))
 
 
-class Wrapper(Part):
+def _combined(name: str, combine: Any) -> Any:
+    return property(lambda self: combine(getattr(part, name) for part in self.inner()))
+
+
+class Composite(Part):
+    """A part that asks of the engine and of the data whatever any of its inner parts asks."""
+
+    exact, portable = _combined("exact", all), _combined("portable", all)
+    lags, settling = _combined("lags", max), _combined("settling", max)
+    n_parts, gain_a_row = _combined("n_parts", max), _combined("gain_a_row", max)
+
+    @abstractmethod
+    def inner(self) -> tuple[Part, ...]: ...
+
+    def reads(self) -> set[str] | None:
+        each = [part.reads() for part in self.inner()]
+        return None if None in each else {name for names in each for name in names or ()}
+
+
+class Wrapper(Composite):
+    """Its parameters have a field `family`."""
+
     family: eqx.AbstractVar[Family]
-    measure, euclidean = _delegated("measure"), _delegated("euclidean")
-    blur, n_parts = _delegated("blur"), _delegated("n_parts")
+    measure, euclidean, blur = _delegated("measure"), _delegated("euclidean"), _delegated("blur")
+
+    def inner(self) -> tuple[Part, ...]:
+        return (self.family,)
+
+    def invalid_rows(self, batch: Batch) -> Iterator[tuple[np.ndarray, str]]:
+        return self.family.invalid_rows(batch)
+
+    def shorten(self, old: Params, new: Params, size: Any) -> Params:
+        return new._replace(family=self.family.shorten(old.family, new.family, size))
+
+    def remark(self, params: Params) -> str | None:
+        return self.family.remark(params.family)
+
+    def n_covariates(self, estimates: Mapping[str, Any]) -> int:
+        return self.family.n_covariates(estimates)
 
     def chosen_columns(self) -> list[str] | None:
         return self.family.chosen_columns()
@@ -38,8 +75,8 @@ class Wrapper(Part):
     def shared(self) -> Self:
         return replace(self, family=self.family.shared())
 
-    def coordinates(self, x: np.ndarray) -> np.ndarray:
-        return self.family.coordinates(x)
+    def coordinates(self, batch: Batch) -> np.ndarray:
+        return self.family.coordinates(batch)
 
     def n_columns(self, estimates: Mapping[str, Any]) -> int | None:
         return self.family.n_columns(estimates)

@@ -1,6 +1,7 @@
 """What models have in common whose components come from one family. Their parameters have a field `family`."""
 
-from typing import Any, Self
+from abc import abstractmethod
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,28 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from latentkit.checks import counted, whole_number
+from latentkit.data.dataset import Dataset
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import MAX_COMPONENTS, Collapse, Discrete, Family, Params
 from latentkit.engine.rules import Edit, Posterior
+from latentkit.families import simplex
 from latentkit.families.nested import as_family
 from latentkit.families.wrapper import Wrapper
+
+
+class Outlook(NamedTuple):
+    """All that the covariates of some rows say of them."""
+
+    chances: Any = None
+    conditions: Any = None  # the family's
+
+
+class Past(NamedTuple):
+    """Where a sampled sequence goes on from."""
+
+    first: Any = None  # the distribution of its first state
+    history: Any = None  # the rows before it
 
 
 class Components(Wrapper, Discrete):
@@ -24,7 +41,7 @@ class Components(Wrapper, Discrete):
         self.family, self.n_components = as_family(family), whole_number("n_components", n_components, 1, most)
 
     def least_distinct_rows(self) -> int:
-        return self.n_components
+        return 1 if self.lags or self.reads() else self.n_components
 
     def prepare(self, summary: Summary) -> Self:
         least = self.least_distinct_rows()
@@ -44,9 +61,42 @@ class Components(Wrapper, Discrete):
         params, rule = self.blank(batch, k), Edit(Posterior(), np.zeros(k, bool), np.full(k, 1 / k), 0.1)
         return self.m_step(params, self.e_step(params, batch._replace(labels=nearest % k, parts=nearest // k), rule)[0])
 
-    def _log_joint(self, log_proportions: Any, params: Params, batch: Batch) -> Float[Array, "k n"]:
+    def live(self, capacity: int) -> Array:
+        return jnp.arange(capacity) < self.n_components
+
+    @abstractmethod
+    def log_priors(self, params: Params, batch: Batch) -> Float[Array, "k n"]:
+        """log p(component), for each row, or in one column for all."""
+
+    def with_emissions(self, log_priors: Any, params: Params, batch: Batch) -> Float[Array, "k n"]:
         log_prob = self.family.log_prob(params.family, batch)
-        return jnp.asarray(log_proportions, log_prob.dtype)[:, None] + log_prob
+        return jnp.asarray(log_priors, log_prob.dtype) + log_prob
+
+    def log_joint(self, params: Params, batch: Batch) -> Float[Array, "k n"]:
+        return self.with_emissions(self.log_priors(params, batch), params, batch)
+
+    def chances(self, params: Params, batch: Batch) -> Array:
+        """What a row's covariates say of its component: rows by components."""
+        return jnp.broadcast_to(jnp.exp(self.log_priors(params, batch)).T, (len(batch.x), self.n_components))
+
+    def outlook(self, params: Params, batch: Batch) -> Outlook:
+        return Outlook(self.chances(params, batch), self.family.conditions(params.family, batch))
+
+    def draw_labels(self, params: Params, rng: np.random.Generator, n: int, chances: Any, first: Any) -> np.ndarray:
+        if chances is not None:
+            return simplex.draw(chances, rng)
+        proportions = self.proportions(params)
+        return rng.choice(len(proportions), n, p=proportions / proportions.sum())
+
+    def sample(
+        self, params: Params, rng: np.random.Generator, n: int, outlook: Outlook | None = None, past: Past | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        (chances, conditions), (first, history) = outlook or Outlook(), past or Past()
+        labels = self.draw_labels(params, rng, n, chances, first)
+        return self.family.sample_given(params.family, rng, labels, conditions, history), labels
+
+    def condense(self, data: Dataset) -> Dataset:
+        return (self.measure == "discrete" and data.distinct) or data
 
     def sizes(self, params: Params) -> np.ndarray:
         """What components are ordered by."""

@@ -1,6 +1,8 @@
 """Hidden Markov models: p(x) = sum over paths z of initial[z_1] prod transitions[z_t-1, z_t] prod p(x_t | z_t)."""
 
+import operator
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -9,31 +11,34 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentkit.checks import one_of
+from latentkit.checks import estimate, one_of, sentences
 from latentkit.engine.batch import Batch
 from latentkit.engine.chains.contract import Chain, ChainStats
 from latentkit.engine.chains.sweeps import Potentials
 from latentkit.engine.contract import Estimates, Params, Stats, replace
 from latentkit.families import simplex
+from latentkit.families.regression.gates import Gate
 from latentkit.families.wrapper import weighted_scales
 from latentkit.models import markov
-from latentkit.models.components import Components
+from latentkit.models.gated import Gated
 
-MAX_STATES = 2048
+MAX_STATES, MAX_GATED_STATES = 2048, 32
 
 
 class HMMParams(NamedTuple):
     initial: Any  # the roots of the probabilities
-    transitions: Any  # likewise; from, to
+    transitions: Any  # likewise; from, to. With a gate, they only show which moves are allowed
     shares: Any  # of the steps in each state at the last M-step. They do not enter the likelihood
     family: Params
+    gate: Params = None  # one for each state that is left, along the first axis
 
 
-class HMM(Components, Chain):
+class HMM(Gated, Chain):
     """A chain of `n_components` hidden states, each of which emits from `family`.
 
     `allowed` is "left-to-right", or a matrix that is False where a transition is forbidden. `initial` is "free", or
-    "stationary" for the chain's own stationary distribution.
+    "stationary" for the chain's own stationary distribution. With a `gate`, a row's covariates give the
+    probabilities of the move out of it.
     """
 
     allowed: Any = eqx.field(static=True)
@@ -41,8 +46,15 @@ class HMM(Components, Chain):
     dense: bool  # whether every transition and first state is known to be possible; set by `specialise`
     latent_estimates: ClassVar[tuple[str, ...]] = ("initial", "transitions")
 
-    def __init__(self, family: Any, n_components: int, allowed: Any = None, initial: str = "free") -> None:
-        super().__init__(family, n_components, MAX_STATES)
+    def __init__(
+        self, family: Any, n_components: int, allowed: Any = None, initial: str = "free", gate: Gate | None = None
+    ) -> None:
+        super().__init__(family, n_components, MAX_STATES if gate is None else MAX_GATED_STATES)
+        self._set_gate(gate)
+        if gate is not None and initial == "stationary":
+            raise ValueError(
+                "Transitions that depend on covariates have no stationary distribution. Use initial='free'."
+            )
         pattern = markov.as_pattern(allowed, self.n_components)
         self.allowed = allowed if isinstance(allowed, str | None) else tuple(map(tuple, pattern.tolist()))
         self.initial, self.dense = one_of("initial", initial, ["free", "stationary"]), False
@@ -52,7 +64,7 @@ class HMM(Components, Chain):
     def __repr__(self) -> str:
         allowed = repr(self.allowed) if isinstance(self.allowed, str) else "[...]"
         options = f", allowed={allowed}" * (self.allowed is not None) + ", initial='stationary'" * self._stationary
-        return f"HMM({self.family!r}, {self.n_components}{options})"
+        return f"HMM({self.family!r}, {self.n_components}{options}{f', gate={self.gate!r}' * bool(self.gate)})"
 
     @property
     def _stationary(self) -> bool:
@@ -60,11 +72,13 @@ class HMM(Components, Chain):
 
     def least_distinct_rows(self) -> int:
         """States that emit the same few symbols can still differ in what follows them."""
-        return 1 if self.measure == "discrete" else self.n_components
+        return 1 if self.measure == "discrete" else super().least_distinct_rows()
 
     def specialise(self, params: HMMParams) -> Self:
         least = min(np.abs(params.initial).min(), np.abs(params.transitions).min())
-        return replace(self, dense=bool(least**2 > 1e-100), allowed=None)  # the parameters hold the pattern
+        return replace(
+            self, dense=bool(least**2 > 1e-100) and self.gate is None, allowed=None
+        )  # the parameters hold the pattern
 
     def blank(self, batch: Batch, capacity: int) -> HMMParams:
         k = self.n_components
@@ -73,43 +87,69 @@ class HMM(Components, Chain):
         allowed[:k, :k] = markov.as_pattern(self.allowed, k)
         transitions = simplex.probabilities(allowed.astype(float))
         initial = markov.long_run(transitions)[0] if self._stationary else live / k
-        return HMMParams(np.sqrt(initial), np.sqrt(transitions), live / k, self.family.init(batch, capacity))
+        gate = self.gate and _stacked([self.gate.init(k, capacity)] * capacity)
+        return HMMParams(np.sqrt(initial), np.sqrt(transitions), live / k, self.family.init(batch, capacity), gate)
 
-    def _live(self, params: HMMParams) -> Array:
-        return jnp.arange(len(params.shares)) < self.n_components
+    def _log_transitions(self, params: HMMParams, rows: Batch) -> Float[Array, "k k *n"]:
+        if (gate := self.gate) is None:
+            return simplex.log_probabilities(params.transitions)
+        return jax.vmap(lambda own, allowed: gate.log_prob(own, rows, allowed))(params.gate, params.transitions != 0)
 
     def potentials(self, params: HMMParams) -> Potentials:
-        log_initial, log_transitions = map(simplex.log_probabilities, (params.initial, params.transitions))
-        present = jnp.where(self._live(params), 0, -jnp.inf)
-        return Potentials(log_initial, log_transitions, lambda rows: self._log_joint(present, params, rows), self.dense)
+        present = jnp.where(self.live(len(params.shares)), 0, -jnp.inf)[:, None]
+        moves, emissions = partial(self._log_transitions, params), partial(self.with_emissions, present, params)
+        return Potentials(simplex.log_probabilities(params.initial), moves, emissions, self.dense)
 
-    def log_joint(self, params: HMMParams, batch: Batch) -> Float[Array, "k n"]:
-        return self._log_joint(jnp.where(self._live(params), jnp.log(params.shares + 1e-30), -jnp.inf), params, batch)
+    def log_priors(self, params: HMMParams, batch: Batch) -> Float[Array, "k 1"]:
+        return jnp.where(self.live(len(params.shares)), jnp.log(params.shares + 1e-30), -jnp.inf)[:, None]
+
+    def chances(self, params: HMMParams, batch: Batch) -> Any:
+        """With a gate, rows by states by states: the probabilities of the move out of each row."""
+        return self.gate and jnp.exp(self._log_transitions(params, batch)).transpose(2, 0, 1)
+
+    def move_statistics(self, params: HMMParams, previous: Batch, moves: Float[Array, "k k *n"]) -> Stats:
+        if self.gate is None:
+            return moves
+        return jax.vmap(self.gate.statistics, (0, None, 0, 0))(params.gate, previous, moves, params.transitions != 0)
 
     def statistics(self, params: HMMParams, batch: Batch, resp: Float[Array, "k n"]) -> Stats:
         return self.family.statistics(params.family, batch, resp)
 
     def m_step(self, params: HMMParams, stats: ChainStats) -> HMMParams:
         """Baum-Welch: probabilities in proportion to the expected counts."""
-        if self._stationary:
+        gate = self.gate and jax.vmap(self.gate.m_step)(params.gate, stats.moves, params.transitions != 0)
+        if self.gate:
+            initial, transitions = markov.from_counts(stats.starts, params.initial), params.transitions
+        elif self._stationary:
             initial, transitions = markov.stationary_step(jnp.asarray(params.transitions), stats.starts, stats.moves)
         else:
             initial, transitions = map(markov.from_counts, stats[:2], params[:2])
         shares = stats.mass / stats.mass.sum()
-        return HMMParams(initial, transitions, shares, self.family.m_step(params.family, stats.emissions))
+        return HMMParams(initial, transitions, shares, self.family.m_step(params.family, stats.emissions), gate)
 
     def scales(self, params: HMMParams) -> HMMParams:
         roots = jnp.sqrt(jnp.abs(params.shares))
         transitions = jnp.broadcast_to(2 * roots[:, None], params.transitions.shape)
         family = weighted_scales(self.family, params.family, roots)
-        return HMMParams(jnp.full_like(roots, 0.1), transitions, jnp.zeros_like(roots), family)
+        return HMMParams(
+            jnp.full_like(roots, 0.1),
+            transitions,
+            jnp.zeros_like(roots),
+            family,
+            self.gate and self.gate.scales(params.gate),
+        )
 
     def proportions(self, params: HMMParams) -> np.ndarray:
         return np.asarray(params.shares)
 
     def take(self, params: HMMParams, components: np.ndarray) -> HMMParams:
         taken = jax.tree.map(lambda leaf: leaf[components], params)
-        return taken._replace(transitions=taken.transitions[:, components])
+        gate = self.gate and _stacked([self.gate.take(own, components) for own in _unstacked(taken.gate)])
+        return taken._replace(transitions=taken.transitions[:, components], gate=gate)
+
+    def remark(self, params: HMMParams) -> str | None:
+        gates = [self.gate.remark(own) for own in _unstacked(params.gate)] if self.gate else []
+        return sentences(self.family.remark(params.family), *gates)
 
     def pattern(self, params: HMMParams) -> np.ndarray | None:
         allowed = np.asarray(params.transitions) != 0
@@ -117,36 +157,42 @@ class HMM(Components, Chain):
         return None if stays.all() == stays.any() and leaves.all() and np.all(params.initial) else allowed
 
     def n_params(self, params: HMMParams) -> int | None:
-        count = self.family.n_params(params.family)
-        initial = 0 if self._stationary else np.count_nonzero(params.initial) - 1
-        return (
-            None if count is None else int(count + initial + np.count_nonzero(params.transitions) - self.n_components)
-        )
+        if (count := self.family.n_params(params.family)) is None:
+            return None
+        allowed = np.count_nonzero(params.transitions, axis=1).tolist()
+        moves = sum(map(self.gate.count, allowed)) if self.gate else sum(allowed) - len(allowed)
+        return count + moves + (0 if self._stationary else int(np.count_nonzero(params.initial)) - 1)
+
+    def _transitions(self, params: HMMParams) -> np.ndarray:
+        if self.gate:
+            raise ValueError("These transitions depend on covariates. Use sample(after=..., covariates=...) instead.")
+        return simplex.probabilities(params.transitions)
 
     def stationary(self, params: HMMParams) -> np.ndarray:
         """The long-run share of steps in each state. If the chain has several, the one that its start leads to."""
-        return simplex.probabilities(params.initial) @ markov.long_run(simplex.probabilities(params.transitions))
+        return simplex.probabilities(params.initial) @ markov.long_run(self._transitions(params))
 
     def ahead(self, params: HMMParams, states: Float[np.ndarray, "s k"], steps: int) -> Float[np.ndarray, "s t k"]:
         """From the distribution of the present state, those of the next `steps`."""
-        transitions = simplex.probabilities(params.transitions)
+        transitions = self._transitions(params)
         return np.stack([states := states @ transitions for _ in range(steps)], axis=1)
 
-    def sample(
-        self, params: HMMParams, rng: np.random.Generator, n: int, first: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """One sequence. `first` is the distribution of its first state, if that is not the initial one."""
-        initial: Any = simplex.probabilities(params.initial) if first is None else first
-        path = markov.draw_path(initial, simplex.probabilities(params.transitions), rng, n)
-        return self.family.sample(params.family, rng, path), path
+    def draw_labels(self, params: HMMParams, rng: np.random.Generator, n: int, chances: Any, first: Any) -> np.ndarray:
+        first = simplex.probabilities(params.initial) if first is None else first
+        return markov.draw_path(first, self._transitions(params) if chances is None else chances, rng, n)
 
     def estimates(self, params: HMMParams) -> Estimates:
         initial, transitions = (simplex.probabilities(np.asarray(roots)) for roots in params[:2])
-        return {"initial": initial, "transitions": transitions, **self.family.estimates(params.family)}
+        moves = (
+            _stacked(list(map(self.gate.estimates, _unstacked(params.gate))))
+            if self.gate
+            else {"transitions": transitions}
+        )
+        return {"initial": initial, **moves, **self.family.estimates(params.family)}
 
     def from_estimates(self, estimates: Mapping[str, Any], like: HMMParams) -> HMMParams:
         k = self.n_components
-        transitions = simplex.from_estimate(estimates, "transitions", (k, k))
+        transitions = like.transitions if self.gate else simplex.from_estimate(estimates, "transitions", (k, k))
         for i, j in np.argwhere((transitions != 0) & ~markov.as_pattern(self.allowed, k))[:1]:
             raise ValueError(f"The transition from state {i} to state {j} is forbidden, so its probability must be 0.")
         if self._stationary:
@@ -154,7 +200,12 @@ class HMM(Components, Chain):
             initial = np.sqrt(markov.long_run(transitions**2)[0])
         else:
             initial = simplex.from_estimate(estimates, "initial", (k,))
-        return HMMParams(initial, transitions, np.full(k, 1 / k), self.family.from_estimates(estimates, like.family))
+        family, gate = self.family.from_estimates(estimates, like.family), None
+        if self.gate:
+            names = self.gate.estimates(likes := _unstacked(like.gate)[0])
+            given = {name: estimate(estimates, name, (k, *values.shape)) for name, values in names.items()}
+            gate = _stacked([self.gate.from_estimates(own, likes) for own in _unstacked(given)])
+        return HMMParams(initial, transitions, np.full(k, 1 / k), family, gate)
 
     def violation(self, estimates: Estimates) -> str | None:
         if (
@@ -163,3 +214,11 @@ class HMM(Components, Chain):
         ):
             return "the initial distribution is not the stationary one"
         return self.family.violation(estimates)
+
+
+def _stacked(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _unstacked(tree: Any) -> list[Any]:
+    return [jax.tree.map(operator.itemgetter(i), tree) for i in range(len(jax.tree.leaves(tree)[0]))]

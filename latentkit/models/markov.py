@@ -1,6 +1,7 @@
 """The Markov chain of an HMM: its patterns, its M-step, its long run and its paths."""
 
 import bisect
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -112,7 +113,11 @@ def stationary_step(previous: Matrix, starts: Float[Array, " k"], moves: Matrix)
 
 
 def draw_path(first: np.ndarray, transitions: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarray:
-    """`n` states, of which the first has the distribution `first`."""
-    ends = np.cumsum(np.vstack([transitions, first]), axis=1)
-    ends, state = (ends / ends[:, -1:]).tolist(), len(transitions)
-    return np.array([state := bisect.bisect(ends[state], draw) for draw in rng.random(n).tolist()], int)
+    """`n` states, of which the first has the distribution `first`. `transitions` is a matrix, or one for each step."""
+    ends = transitions.cumsum(axis=-1)
+    ends = (ends / ends[..., -1:]).tolist()
+    state = int(simplex.draw(first[None], rng)[0])
+    steps = zip(
+        ends if transitions.ndim == 3 else itertools.repeat(ends), rng.random(max(n - 1, 0)).tolist(), strict=False
+    )
+    return np.array([state, *(state := bisect.bisect(matrix[state], draw) for matrix, draw in steps)][:n], int)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentkit.checks import counted
+from latentkit.checks import counted, sentences
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Estimates, Family
 from latentkit.families import simplex
@@ -49,8 +49,8 @@ class Mixture(Components):
         log_proportions = np.where(np.arange(capacity) < self.n_components, -np.log(self.n_components), -np.inf)
         return MixtureParams(log_proportions, self.family.init(batch, capacity))
 
-    def log_joint(self, params: MixtureParams, batch: Batch) -> Float[Array, "k n"]:
-        return self._log_joint(params.log_proportions, params, batch)
+    def log_priors(self, params: MixtureParams, batch: Batch) -> Float[Array, "k 1"]:
+        return params.log_proportions[:, None]
 
     def statistics(self, params: MixtureParams, batch: Batch, resp: Float[Array, "k n"]) -> MixtureStats:
         return MixtureStats(resp.sum(axis=1), self.family.statistics(params.family, batch, resp))
@@ -71,6 +71,9 @@ class Mixture(Components):
         return None if count is None else count + (0 if self.equal_proportions else self.n_components - 1)
 
     def remark(self, params: MixtureParams) -> str | None:
+        return sentences(super().remark(params), self._redundancy(params))
+
+    def _redundancy(self, params: MixtureParams) -> str | None:
         """Components that coincide are a fixed point of EM, though seldom a maximum."""
         cells, n_params = self.family.n_outcomes(params.family), self.n_params(params) or 0
         if cells is not None and n_params >= cells:
@@ -87,11 +90,6 @@ class Mixture(Components):
         if distinct == len(signatures):
             return None
         return f"Some components coincide: the fit has {counted(int(distinct), 'distinct component')}."
-
-    def sample(self, params: MixtureParams, rng: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
-        proportions = self.proportions(params)
-        labels = rng.choice(len(proportions), n, p=proportions / proportions.sum())
-        return self.family.sample(params.family, rng, labels), labels
 
     def estimates(self, params: MixtureParams) -> Estimates:
         return {"proportions": self.proportions(params), **self.family.estimates(params.family)}

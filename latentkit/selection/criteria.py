@@ -43,6 +43,7 @@ class Judge:
     models: list[Model]
     datasets: list[Dataset]  # the same rows, as each model reads them
     options: Options
+    from_moments: bool = False  # whether the rows only stand for a covariance matrix
 
     def fitter(self, model: Model, data: Dataset) -> Fitter:
         largest = max((other.n_components for other in self.models if isinstance(other, Discrete)), default=None)
@@ -74,6 +75,8 @@ class Judge:
                 f"{criterion} cannot compare these models: {model_name(unknown[0])} has no log_prob method, so its "
                 "objective is not known to be a log-likelihood."
             )
+        if criterion == "cv" and self.from_moments:
+            raise ValueError("cv needs rows to hold out, and a covariance matrix has none. Use bic.")
         if criterion == "cv" and not self.options.searches:
             raise ValueError("cv cannot use a given init, which may have seen the held-out rows. Leave init out.")
         if criterion == "cv" and data.n < 2 * FOLDS:
@@ -84,7 +87,12 @@ class Judge:
                 "Cut a long sequence into stretches with lengths=, or use bic."
             )
         total, n = data.total_weight, data.n
-        if criterion in PENALISED and data.weights_buffer is not None and total < max(2, n / 10):
+        if (
+            criterion in PENALISED
+            and data.weights_buffer is not None
+            and not self.from_moments
+            and total < max(2, n / 10)
+        ):
             raise ValueError(
                 f"The weights of the {n:,} rows sum to {total:.3g}, and {criterion} takes that as the number of "
                 "observations. Scale them to sum to the number of observations."

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
 from latentkit.checks import one_of
+from latentkit.data.moments import Covariance
 from latentkit.engine.contract import Model
 from latentkit.engine.runtime import parallel_map
 from latentkit.fitting import check_model
@@ -38,7 +39,7 @@ def select(
         raise ValueError(f"select takes 1 to {MAX_CANDIDATES:,} models, got {'more' if models else 'none'}.")
     for model in models:
         check_model(model)
-    judge = Judge(models, options.datasets(models, data), options)
+    judge = Judge(models, options.datasets(models, data), options, isinstance(data, Covariance))
     for name in criteria:
         judge.check(name)
     with Progress(options.progress) as progress:

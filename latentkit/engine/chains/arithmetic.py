@@ -46,8 +46,18 @@ class Arithmetic(ABC):
         return self.log(values).sum(axis=0)
 
     def push(self, matrix: Float[Array, "i j"], values: Float[Array, "i ..."]) -> Float[Array, "j ..."]:
-        """The sum over i of matrix[i, j] values[i]."""
-        return self.total(self.times(jnp.expand_dims(matrix, range(2, values.ndim + 1)), values[:, None]))
+        """The sum over i of matrix[i, j] values[i]. A third axis of the matrix runs over the lanes."""
+        matrix = jnp.expand_dims(matrix, range(2, values.ndim + 3 - matrix.ndim))
+        return self.total(self.times(matrix, values[:, None]))
+
+    def pairs(self, before: Float[Array, "k n"], matrix: Array, after: Float[Array, "k n"], weights: Array) -> Array:
+        """The weighted terms before[i] matrix[i, j] after[j], as plain numbers: by row if the matrix is, else summed."""
+        terms = self.times(self.times(before[:, None], jnp.atleast_3d(matrix)), after[None])
+        terms = self.plain(jnp.minimum(terms, self.one)) * weights[None, None]
+        return terms if matrix.ndim == 3 else terms.sum(axis=2)
+
+    @abstractmethod
+    def plain(self, values: Array) -> Array: ...
 
     def lift_moves(self, logs: Array) -> Array:
         """`lift`, for transition and initial probabilities."""
@@ -70,11 +80,6 @@ class Logs(Arithmetic):
         top = lax.stop_gradient(values.max(axis))
         return top + narrow_log(jnp.exp(values - jnp.expand_dims(top, axis)).sum(axis))
 
-    def pairs(self, before: Float[Array, "k n"], matrix: Array, after: Float[Array, "k n"], weights: Array) -> Array:
-        """The weighted sum over rows of before[i] matrix[i, j] after[j], as plain numbers."""
-        logs = before[:, None] + matrix[:, :, None] + after[None]
-        return (jnp.exp(jnp.minimum(logs, 0)) * weights[None, None]).sum(axis=2)
-
     def plain(self, values: Array) -> Array:
         return jnp.exp(values)
 
@@ -86,7 +91,7 @@ class Maxima(Logs):
         return fold(jnp.maximum, values, axis)
 
     def push(self, matrix: Float[Array, "i j"], values: Float[Array, "i ..."]) -> Float[Array, "j ..."]:
-        if values.shape[-1] == 1:
+        if values.shape[-1] == 1 or matrix.ndim == 3:
             return super().push(matrix, values)
         terms = (jnp.expand_dims(row, range(1, values.ndim)) + v[None] for row, v in zip(matrix, values, strict=True))
         return functools.reduce(jnp.maximum, terms)  # written out, it needs no array for all pairs
@@ -128,12 +133,14 @@ class Scaled(Arithmetic):
         return exponents.sum(axis=0) * math.log(2) + log(mantissas.prod(axis=0))
 
     def push(self, matrix: Float[Array, "i j"], values: Float[Array, "i ..."]) -> Float[Array, "j ..."]:
-        if len(matrix) <= FEW:
+        if len(matrix) <= FEW or matrix.ndim == 3:
             return super().push(matrix, values)
         transposed = lax.optimization_barrier(matrix.T)  # a transpose that is folded into the product makes it slow
         return matmul(transposed, values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
 
     def pairs(self, before: Float[Array, "k n"], matrix: Array, after: Float[Array, "k n"], weights: Array) -> Array:
+        if matrix.ndim == 3:
+            return super().pairs(before, matrix, after, weights)
         return matrix * matmul(before * weights[None], after.T)
 
     def plain(self, values: Array) -> Array:

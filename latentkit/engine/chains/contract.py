@@ -20,8 +20,8 @@ from latentkit.engine.rules import Draw, Edit, Either, Mode, Posterior, Rule, Te
 
 class ChainStats(NamedTuple):
     starts: Any  # k; the weighted count of sequences that begin in each state
-    moves: Any  # k x k; and of transitions
-    mass: Any  # k; and of steps
+    moves: Any  # from `move_statistics`
+    mass: Any  # k; the weighted count of steps
     emissions: Stats  # from `statistics`
 
 
@@ -36,13 +36,16 @@ class Chain(Discrete):
     @abstractmethod
     def potentials(self, params: Params) -> Potentials: ...
 
+    def move_statistics(self, params: Params, previous: Batch, moves: Float[Array, "k k *n"]) -> Stats:
+        """From the weighted counts of transitions, which go by row, out of `previous`, if their probabilities do."""
+        return moves
+
     def e_step(self, params: Params, batch: Batch, rule: Rule | None = None) -> tuple[ChainStats, Scalar]:
         def visit(piece: Slice, beliefs: Beliefs) -> tuple[ChainStats, Scalar]:
             rows, resp = piece.batch, beliefs.resp * piece.batch.weights[None]
             emissions = self.statistics(params, rows, resp.astype(rows.x.dtype))
-            return ChainStats(beliefs.starts, beliefs.moves, resp.sum(axis=1), emissions), weighted_sum(
-                beliefs.value, rows
-            )
+            moves = self.move_statistics(params, piece.previous, beliefs.moves)
+            return ChainStats(beliefs.starts, moves, resp.sum(axis=1), emissions), weighted_sum(beliefs.value, rows)
 
         chain, visitor = self.potentials(params), sweeps.summed(visit)
         match self.rule if rule is None else rule:
@@ -59,19 +62,17 @@ class Chain(Discrete):
                     condition, *(lambda rule=rule: self.e_step(params, batch, rule) for rule in (first, second))
                 )
             case Edit() as edit:
-                k = len(chain.log_initial)
-                stats, value = sweeps.count(lambda rows: edit(self.log_joint(params, rows), rows), batch, k, visitor)
-                # A start must leave every move possible, and the first state open.
-                starts = stats.starts + stats.starts.sum() * edit.doubt
-                return stats._replace(starts=starts, moves=stats.moves + 0.1 * jnp.outer(stats.mass, edit.doubt)), value
+                return sweeps.count(
+                    chain, batch, visitor, lambda rows: edit(self.log_joint(params, rows), rows), edit.doubt
+                )
         raise ValueError(f"{type(rule).__name__} assigns rows one at a time, so it cannot serve {type(self).__name__}.")
 
     def _tempered(
         self, chain: Potentials, batch: Batch, visitor: sweeps.Visitor, beta: Any
     ) -> tuple[ChainStats, Scalar]:
         """Paths in proportion to p(rows, path)^beta. The value is as for a mixture, with paths for components."""
-        emissions = chain.log_emissions
-        heated = Potentials(beta * chain[0], beta * chain[1], lambda rows: beta * emissions(rows), chain.dense)
+        initial, moves, emissions, dense = chain
+        heated = Potentials(beta * initial, lambda rows: beta * moves(rows), lambda rows: beta * emissions(rows), dense)
         stats, value = sweeps.smooth(heated, batch, visitor)
         log_paths = stats.mass.sum() * narrow_log(jnp.asarray(self.n_components, float))
         return stats, (value - log_paths) / beta + log_paths
@@ -94,6 +95,9 @@ class Chain(Discrete):
 
     def filtered(self, params: Params, batch: Batch) -> Float[Array, "n k"]:
         return self._rows(sweeps.filter_only, params, batch, lambda _, beliefs: _rows_first(beliefs.filtered, beliefs))
+
+    def predicted(self, params: Params, batch: Batch) -> Float[Array, "n k"]:
+        return self._rows(sweeps.filter_only, params, batch, lambda _, beliefs: _rows_first(beliefs.predicted, beliefs))
 
     def by_row(self, params: Params, batch: Batch, function: Callable[[Float[Array, "k n"], Batch], Any]) -> Any:
         def visit(piece: Slice, beliefs: Beliefs) -> Any:

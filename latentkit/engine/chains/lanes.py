@@ -1,5 +1,6 @@
 """The layout of a batch's sequences as lanes: stretches of rows that advance in step, which is what vectorises."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ class Slice(NamedTuple):
     """Some steps of every lane, flattened with the step as the outer axis."""
 
     batch: Batch
+    previous: Batch  # the row before each; any real row where there is none
     rows: Int[Array, " n"]  # positions in the whole batch; past its end for padding
     first: Bool[Array, "t l"]  # whether a sequence begins here. Padding is sequences of one row, at weight zero
 
@@ -63,13 +65,10 @@ class Lanes:
         if self.batch.groups is not None:
             groups = take(self.batch.groups, safe)
             first = first | (groups[1:] != groups[:-1])
-        batch = self.batch._replace(groups=None).select(lambda values: take(values, safe[1:].ravel()))
-        batch = batch._replace(
-            weights=jnp.where(
-                real.ravel(), jnp.ones_like(batch.weights) if self.extent.unweighted else batch.weights, 0
-            )
-        )
-        return Slice(batch, jnp.where(real, rows[1:], len(self.batch.x)).ravel(), first)
+        whole = self.batch._replace(groups=None)
+        batch, previous = (whole.select(partial(take, rows=each.ravel())) for each in (safe[1:], safe[:-1]))
+        weights = jnp.where(real.ravel(), jnp.ones_like(batch.weights) if self.extent.unweighted else batch.weights, 0)
+        return Slice(batch._replace(weights=weights), previous, jnp.where(real, rows[1:], len(whole.x)).ravel(), first)
 
     def loop(self, body: Any, carry: Any) -> Any:
         """Over the slices. Without an extent their number is fixed, so that the loop can be differentiated."""

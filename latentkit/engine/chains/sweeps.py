@@ -28,7 +28,7 @@ from latentkit.engine.rules import mode, one_hot
 
 class Potentials(NamedTuple):
     log_initial: Float[Array, " k"]
-    log_transitions: Float[Array, "k k"]  # from, to
+    log_transitions: Callable[[Batch], Float[Array, "k k *n"]]  # from, to: out of each of these rows, or out of all
     log_emissions: Callable[[Batch], Float[Array, "k n"]]
     dense: bool = False  # a promise that no move between states that can occur is rarer than `Scaled.least`
 
@@ -38,9 +38,10 @@ class Beliefs(NamedTuple):
 
     resp: Float[Array, "k n"]  # each column sums to 1
     starts: Float[Array, " k"]  # the weighted count of first states
-    moves: Float[Array, "k k"]  # and of transitions
+    moves: Float[Array, "k k *n"]  # and of transitions; into each row, if their probabilities go by row
     value: Float[Array, " n"]  # each row's term of the objective; near NEVER for a row that cannot occur
     filtered: Float[Array, "k n"] | None = None  # given only the rows so far
+    predicted: Float[Array, "k n"] | None = None  # given only the rows before
     path: Int[Array, " n"] | None = None
 
 
@@ -76,12 +77,10 @@ def smooth(chain: Potentials, batch: Batch, visitor: Visitor) -> Any:
     The scaled pass raises forbidden moves to a tiny probability. If the posterior then puts no more than rounding on
     those moves, it is the true posterior; otherwise the pass is done again in logs.
     """
-    result, (starts, moves, lightest) = _Smoother(chain, batch, Scaled()).run(visitor)
+    result, (raised, lightest) = _Smoother(chain, batch, Scaled()).run(visitor)
     if chain.dense:
         return result
-    least = np.log(Scaled.least(moves.dtype))
-    raised = (starts * (chain.log_initial < least)).sum() + (moves * (chain.log_transitions < least)).sum()
-    exact = raised <= np.finfo(moves.dtype).eps * lightest
+    exact = raised <= np.finfo(raised.dtype).eps * lightest
     return lax.cond(exact, lambda: result, lambda: _Smoother(chain, batch, Logs()).run(visitor)[0])
 
 
@@ -96,15 +95,20 @@ def decode(chain: Potentials, batch: Batch, visitor: Visitor, key: PRNGKeyArray 
     return _Decoder(chain, batch, arithmetic, key).run(visitor)[0]
 
 
-def count(assign: Callable[[Batch], tuple[Array, Array]], batch: Batch, k: int, visitor: Visitor) -> Any:
-    """Visit responsibilities that are given row by row, with neighbouring rows taken as independent."""
-    lanes = Lanes(batch, Plan())
+def count(chain: Potentials, batch: Batch, visitor: Visitor, assign: Callable[[Batch], Any], doubt: Array) -> Any:
+    """Visit responsibilities that are given row by row, with neighbouring rows taken as independent.
+
+    The `doubt` of each state is added to the counts, since a start must leave every move possible.
+    """
+    lanes, k = Lanes(batch, Plan()), len(doubt)
 
     def one(piece: Slice, last: Array) -> tuple[Array, Any]:
         resp, value = (values.astype(float) for values in assign(piece.batch))
         before, starting = jnp.concatenate([last, resp[:, :-1]], axis=1), piece.batch.weights * piece.first.ravel()
-        moves = matmul(before * (piece.batch.weights - starting)[None], resp.T)
-        return resp[:, -1:], visitor.visit(piece, Beliefs(resp, matmul(resp, starting.astype(float)), moves, value))
+        ones = jnp.ones_like(chain.log_transitions(piece.previous))
+        moves = Scaled().pairs(before, ones, resp + 0.1 * doubt[:, None], piece.batch.weights - starting)
+        starts = matmul(resp + doubt[:, None], starting.astype(float))
+        return resp[:, -1:], visitor.visit(piece, Beliefs(resp, starts, moves, value))
 
     per_slice, (_, shapes), _ = hoist(one, lanes.slice(np.int32(0)), jnp.zeros((k, 1)))
 
@@ -122,9 +126,22 @@ class _Sweeps(ABC):
     def __init__(self, chain: Potentials, batch: Batch, arithmetic: Any, key: PRNGKeyArray | None = None) -> None:
         self.k, self.arithmetic, self.key = len(chain.log_initial), arithmetic, key
         self.logs: Arithmetic = arithmetic if isinstance(arithmetic, Logs) else Logs()
-        self.lanes, self.log_emissions = Lanes(batch, Plan.of(batch, self.k, arithmetic)), chain.log_emissions
-        self.log_initial, self.log_transitions = (jnp.maximum(jnp.asarray(v, float), NEVER) for v in chain[:2])
-        self.initial, self.transitions = map(arithmetic.lift_moves, (self.log_initial, self.log_transitions))
+        self.lanes, self.chain = Lanes(batch, Plan.of(batch, self.k, arithmetic)), chain
+        self.log_initial = jnp.maximum(jnp.asarray(chain.log_initial, float), NEVER)
+        self.initial = arithmetic.lift_moves(self.log_initial)
+
+    def log_emissions(self, piece: Slice) -> Float[Array, "k n"]:
+        return jnp.maximum(self.chain.log_emissions(piece.batch).astype(float), NEVER)
+
+    def log_moves(self, piece: Slice) -> Float[Array, "k k *n"]:
+        return jnp.maximum(jnp.asarray(self.chain.log_transitions(piece.previous), float), NEVER)
+
+    def scan(self, step: Any, carry: Any, piece: Slice, matrix: Array, values: Array, reverse: bool = False) -> Any:
+        """`step(carry, matrix, values, first)` over a slice's steps."""
+        if matrix.ndim == 2:
+            return lax.scan(lambda old, row: step(old, matrix, *row), carry, (values, piece.first), reverse=reverse)
+        matrices = jnp.moveaxis(matrix.reshape(self.k, self.k, *piece.first.shape), 2, 0)
+        return lax.scan(lambda old, row: step(old, *row), carry, (matrices, values, piece.first), reverse=reverse)
 
     def run(self, visitor: Visitor) -> tuple[Any, Any]:
         lanes = self.lanes
@@ -135,19 +152,22 @@ class _Sweeps(ABC):
             message = self.logs.total(message.swapaxes(0, 1) + entries[:, None]) if lanes.cut else message[:, 0]
             carry, beliefs = self.backward(piece, message - self.logs.total(message)[None], carry, index)
             lightest = jnp.where(piece.batch.weights > 0, piece.batch.weights, jnp.inf).min()
-            return carry, visitor.visit(piece, beliefs), (beliefs.starts, beliefs.moves, lightest)
+            least = np.log(Scaled.least(message.dtype))
+            raised = (beliefs.starts * (self.log_initial < least)).sum()
+            raised += (beliefs.moves * (self.log_moves(piece) < least)).sum()
+            return carry, visitor.visit(piece, beliefs), (raised, lightest)
 
         per_slice, (_, shapes, _), _ = hoist(one, lanes.slice(np.int32(0)), messages[0], carry, np.int32(0))
 
         def body(count: Any, state: Any) -> Any:
-            carry, total, (starts, moves, lightest) = state
+            carry, total, (raised, lightest) = state
             index = jnp.int32(lanes.n_slices - 1 - count)
             piece = lanes.slice(index)
             carry, result, new = per_slice(piece, lax.dynamic_index_in_dim(messages, index, 0, False), carry, index)
-            counts = starts + new[0], moves + new[1], jnp.minimum(lightest, new[2])
+            counts = raised + new[0], jnp.minimum(lightest, new[1])
             return carry, visitor.collect(total, piece, result), counts
 
-        counts = jnp.zeros(self.k), jnp.zeros((self.k, self.k)), jnp.full((), jnp.inf, float)
+        counts = jnp.zeros(()), jnp.full((), jnp.inf, float)
         return lanes.loop(body, (carry, visitor.empty(shapes), counts))[1:]
 
     @abstractmethod
@@ -160,24 +180,25 @@ class _Sweeps(ABC):
 
     def emissions(self, piece: Slice) -> tuple[Float[Array, "t k l"], Float[Array, " n"]]:
         """Each row's emissions over the largest of them, and the log of that."""
-        logs = jnp.maximum(self.log_emissions(piece.batch).astype(float), NEVER)
+        logs = self.log_emissions(piece)
         top = lax.stop_gradient(fold(jnp.maximum, logs))
         return self.arithmetic.lift(logs - top[None]).reshape(self.k, *piece.first.shape).swapaxes(0, 1), top
 
-    def predict(self, joint: Float[Array, "k ... l"], first: Array) -> tuple[Array, Array]:
+    def predict(self, joint: Float[Array, "k ... l"], matrix: Array, first: Array) -> tuple[Array, Array]:
         """The distribution of the next state, and the total of `joint`."""
         arithmetic, axes = self.arithmetic, range(1, joint.ndim)
         # A column of ones gives the total in the same product.
-        pushed = arithmetic.push(jnp.pad(self.transitions, ((0, 0), (0, 1)), constant_values=arithmetic.one), joint)
+        pushed = arithmetic.push(jnp.concatenate([matrix, jnp.full_like(matrix[:, :1], arithmetic.one)], axis=1), joint)
         first, initial = jnp.expand_dims(first, range(joint.ndim - 1)), jnp.expand_dims(self.initial, axes)
         return jnp.where(first, initial, arithmetic.over(pushed[:-1], pushed[-1:])), pushed[-1]
 
     def predictions(self, piece: Slice, message: Array, emissions: Array) -> Float[Array, "t k l"]:
-        def step(joint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-            prediction = self.predict(joint, row[1])[0]
-            return self.arithmetic.times(prediction, row[0]), prediction
+        def step(joint: Array, matrix: Array, row: Array, first: Array) -> tuple[Array, Array]:
+            prediction = self.predict(joint, matrix, first)[0]
+            return self.arithmetic.times(prediction, row), prediction
 
-        return lax.scan(step, self.arithmetic.lift(message), (emissions, piece.first))[1]
+        matrix = self.arithmetic.lift_moves(self.log_moves(piece))
+        return self.scan(step, self.arithmetic.lift(message), piece, matrix, emissions)[1]
 
     def _forward(self) -> tuple[Float[Array, "s k r l"], Float[Array, "l r k"]]:
         """The message into each slice and out of the last, for each state r before the lane if that is unknown."""
@@ -186,12 +207,15 @@ class _Sweeps(ABC):
         start = jnp.broadcast_to(jnp.asarray(start, float)[:, :, None], (*start.shape, lanes.count))
 
         def one(piece: Slice, message: Array) -> Array:
-            def step(joint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-                prediction, total = self.predict(joint, row[1])
-                return arithmetic.times(prediction, row[0][:, None]), total
+            def step(joint: Array, matrix: Array, row: Array, first: Array) -> tuple[Array, Array]:
+                prediction, total = self.predict(joint, matrix, first)
+                return arithmetic.times(prediction, row[:, None]), total
 
-            top = lax.stop_gradient(message.max(axis=0, keepdims=True))
-            joint, totals = lax.scan(step, arithmetic.lift(message - top), (self.emissions(piece)[0], piece.first))
+            top, matrix = (
+                lax.stop_gradient(message.max(axis=0, keepdims=True)),
+                arithmetic.lift_moves(self.log_moves(piece)),
+            )
+            joint, totals = self.scan(step, arithmetic.lift(message - top), piece, matrix, self.emissions(piece)[0])
             if not lanes.cut:
                 return arithmetic.log(joint)
             scale = top + arithmetic.log_product(totals)[None]
@@ -232,19 +256,21 @@ class _Smoother(_Sweeps):
         ratios = arithmetic.over(emissions, evidence[:, None])
         filtered = arithmetic.times(predictions, ratios)
 
-        def step(beta: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-            onward = arithmetic.times(row[0], beta)
-            return jnp.where(row[1][None], arithmetic.one, arithmetic.push(self.transitions.T, onward)), onward
+        def step(beta: Array, matrix: Array, row: Array, first: Array) -> tuple[Array, Array]:
+            onward = arithmetic.times(row, beta)
+            return jnp.where(first[None], arithmetic.one, arithmetic.push(matrix.swapaxes(0, 1), onward)), onward
 
+        transitions = arithmetic.lift_moves(self.log_moves(piece))
         beta = arithmetic.lift(carry - lax.stop_gradient(carry.max(axis=0, keepdims=True)))
         beta = arithmetic.over(beta, arithmetic.total(arithmetic.times(filtered[-1], beta))[None])
-        beta, onward = lax.scan(step, beta, (ratios, piece.first), reverse=True)
+        beta, onward = self.scan(step, beta, piece, transitions, ratios, reverse=True)
         before = jnp.concatenate([arithmetic.lift(message)[None], filtered[:-1]])
         resp, weights = arithmetic.plain(_flat(arithmetic.times(predictions, onward))), piece.batch.weights
         starting = weights * piece.first.ravel()
-        moves = arithmetic.pairs(_flat(before), self.transitions, _flat(onward), weights - starting)
+        moves = arithmetic.pairs(_flat(before), transitions, _flat(onward), weights - starting)
         value, starts = top + arithmetic.log(evidence).ravel(), matmul(resp, starting.astype(float))
-        return arithmetic.log(beta), Beliefs(resp, starts, moves, value, arithmetic.plain(_flat(filtered)))
+        forward = (arithmetic.plain(_flat(each)) for each in (filtered, predictions))
+        return arithmetic.log(beta), Beliefs(resp, starts, moves, value, *forward)
 
 
 class _Decoder(_Sweeps):
@@ -273,16 +299,18 @@ class _Decoder(_Sweeps):
         joint = arithmetic.log(arithmetic.times(self.predictions(piece, message, emissions), emissions))
         scores = self._noisy(jnp.concatenate([message[None], joint[:-1]]), index + 1)
 
-        def step(state: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            before = mode(row[0] + jnp.where(row[1][None], 0, self.log_transitions[:, state]))[1]
+        def step(state: Array, matrix: Array, row: Array, first: Array) -> tuple[Array, tuple[Array, Array]]:
+            into = matrix[:, state] if matrix.ndim == 2 else matrix[:, state, np.arange(len(state))]
+            before = mode(row + jnp.where(first[None], 0, into))[1]
             return before, (before, state)
 
-        carry, states = lax.scan(step, carry, (scores, piece.first), reverse=True)
+        log_moves, log_emissions = self.log_moves(piece), self.log_emissions(piece)
+        carry, states = self.scan(step, carry, piece, log_moves, scores, reverse=True)
         (before, path), first, weights = (s.ravel() for s in states), piece.first.ravel(), piece.batch.weights
-        log_emissions = jnp.maximum(self.log_emissions(piece.batch).astype(float), NEVER)
         resp, starting = one_hot(path, log_emissions), (weights * first).astype(float)
-        moves = jnp.zeros((self.k, self.k)).at[before, path].add(weights - starting)
-        value = jnp.where(first, self.log_initial[path], self.log_transitions[before, path])
+        cells = (before, path, np.arange(len(path)))[: log_moves.ndim]
+        moves = jnp.zeros_like(log_moves).at[cells].add(weights - starting)
+        value = jnp.where(first, self.log_initial[path], log_moves[cells])
         value = value + jnp.take_along_axis(log_emissions, path[None], axis=0)[0]
         return carry, Beliefs(resp, matmul(resp, starting), moves, value, path=path)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from latentkit.checks import estimate, one_of
 from latentkit.data.summary import Summary
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Collapse, Estimates, Family, replace
+from latentkit.engine.contract import Collapse, Estimates, Family, Moments, replace
 from latentkit.engine.numerics import divide, matmul
 from latentkit.families.gaussian import collapse, forms, requirements
 from latentkit.families.gaussian.forms import GaussianParams, diagonal
@@ -38,6 +38,9 @@ class Gaussian(Family):
 
     def __repr__(self) -> str:
         return f"Gaussian({self.covariance!r})"
+
+    def reads(self) -> set[str]:
+        return set()
 
     def prepare(self, summary: Summary) -> Self:
         requirements.check_data(self.structure, summary)
@@ -88,31 +91,37 @@ class Gaussian(Family):
         # The engine adds float32 sums in float64, which hides the dtype that their origin and rounding depend on.
         dtype = np.dtype(self.dtype or jax.tree.leaves(stats)[0].dtype)
         origin, mass, first, second = self._form(params, dtype).moments(stats)
+        shift = divide(first, mass[:, None], 0)
+        means = jnp.where((mass > 1e-30 * mass.sum())[:, None], origin + shift, params.means)
+        scatter = second - (first * shift if self.structure.aligned else first[:, None] * shift[:, :, None])
+        mass = mass if rows is None else rows
+        return GaussianParams(
+            means, self.whiteners_for(scatter, diagonal(second), mass, means, params.whiteners, dtype)
+        )
+
+    def whiteners_for(
+        self, scatter: Array, squares: Array, mass: Array, means: Array, old: Any, dtype: Any = float
+    ) -> Array:
+        """The M-step for the covariances. Rounding in the sums of `squares` behind the scatters sets their floors."""
         shares, live = mass / mass.sum(), mass > 1e-30 * mass.sum()
-        mass = jnp.where(live, mass, 1)[:, None]
-        shift = first / mass
-        means = jnp.where(live[:, None], origin + shift, params.means)
-        epsilon = float(np.finfo(dtype).eps)
-        floors = collapse.relative_floor(epsilon) * diagonal(second) / mass + (epsilon * means / 4) ** 2
-        floors = floors + (np.finfo(dtype).tiny if self.floors is None else self.floors[None])
-        if self.structure.aligned:
-            scatter, each = second / mass - shift**2, (slice(None), None)
-        else:
-            scatter, each = second / mass[:, None] - shift[:, None] * shift[:, :, None], (slice(None), None, None)
-        if rows is not None:
-            shares, scatter = rows / rows.sum(), scatter * divide(mass[:, 0], rows, 1)[each]
+        mass, each = jnp.where(live, mass, 1), (slice(None), *[None] * (scatter.ndim - 1))
+        limits = jnp.finfo(jnp.result_type(dtype))
+        floors = (
+            collapse.relative_floor(float(limits.eps)) * squares / mass[:, None] + (float(limits.eps) * means / 4) ** 2
+        )
+        floors = floors + (limits.tiny if self.floors is None else self.floors[None])
         # A component with no mass takes the pooled scatter, which is valid and counts for nothing.
+        scatter = scatter / mass[each]
         scatter = jnp.where(live[each], scatter, (shares[each] * scatter).sum(axis=0, keepdims=True))
-        covariances = self.structure.covariances(_at_least(scatter, floors), shares, jnp.asarray(params.whiteners))
-        return GaussianParams(means, whiten(covariances))
+        return whiten(self.structure.covariances(_at_least(scatter, floors), shares, jnp.asarray(old)))
 
     def scales(self, params: GaussianParams) -> GaussianParams:
         precisions = jnp.sqrt(forms.precision_diagonal(params.whiteners))
         spreads = 1 / precisions if self.structure.aligned else (1 / precisions)[:, None]
         return GaussianParams(precisions, jnp.broadcast_to(spreads, params.whiteners.shape))
 
-    def means(self, params: GaussianParams, n_columns: int) -> np.ndarray:
-        return params.means
+    def moments(self, params: GaussianParams, conditions: Any) -> Moments:
+        return Moments(params.means, diagonal(_covariances(params.whiteners)))
 
     def signatures(self, params: GaussianParams) -> np.ndarray:
         precisions = forms.precision_diagonal(params.whiteners)

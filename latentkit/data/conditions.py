@@ -1,0 +1,91 @@
+"""What goes with the modelled values of a row: covariates, extras and earlier values."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentkit.data.buffers import ranges
+from latentkit.data.tables import Source, as_source, is_table
+
+
+class Conditions(NamedTuple):
+    """Each has a value a row, or is None."""
+
+    covariates: Any = None  # rows x covariates
+    extras: dict[str, Any] | None = None
+    lags: Any = None  # rows x lags x columns; the latest first
+
+    def map(self, function: Any) -> "Conditions":
+        covariates, lags = (values if values is None else function(values) for values in (self.covariates, self.lags))
+        return Conditions(covariates, self.extras and {name: function(v) for name, v in self.extras.items()}, lags)
+
+    def of_columns(self, columns: list[int]) -> "Conditions":
+        return self if self.lags is None else self._replace(lags=self.lags[:, :, columns])
+
+
+def is_names(covariates: Any) -> bool:
+    names = (
+        covariates if isinstance(covariates, list | tuple) or getattr(covariates, "inferred_type", "") else [covariates]
+    )
+    return len(names) > 0 and all(isinstance(name, str) for name in names)
+
+
+def columns_among(covariates: Any, extras: Any) -> list[Any]:
+    """The names and series that may stand for columns of the data, which are then not modelled."""
+    if not isinstance(extras, Mapping | None):
+        raise ValueError(f"extras must be a dict, such as {{'trials': ...}}; got a {type(extras).__name__}.")
+    if is_names(covariates) and not isinstance(covariates, str):
+        covariates = list(covariates)
+    elif is_table(covariates) and hasattr(covariates, "columns"):
+        covariates = [covariates[name] for name in covariates.columns]
+    else:
+        covariates = [covariates]
+    return [*covariates, *(extras or {}).values()]
+
+
+def covariate_source(source: Source | None, covariates: Any, names: tuple[str, ...] | None = None) -> Source:
+    """The covariates, from names in the data or from values of their own. A table's are put in the order of `names`."""
+    if isinstance(covariates, Source):
+        found = covariates
+    elif is_names(covariates):
+        if source is None:
+            raise ValueError(f"covariates={covariates!r} names columns, but no table was given.")
+        given = [covariates] if isinstance(covariates, str) else list(covariates)
+        found = source.other_columns(names if names and sorted(names) == sorted(given) else given)
+    else:
+        found = as_source(covariates, names if is_table(covariates) and np.ndim(covariates) == 2 else None)
+    if source is not None and found.shape[0] != source.shape[0]:
+        raise ValueError(f"covariates needs a row for each of the {source.shape[0]:,} rows, got {found.shape[0]:,}.")
+    return found
+
+
+def as_conditions(source: Source, covariates: Source | None, extras: Mapping[str, Any] | None) -> Conditions:
+    values = None if covariates is None else np.empty(covariates.shape)
+    if covariates is not None and values is not None:
+        covariates.copy_to(values, {})
+    others = {}
+    for name, given in (extras or {}).items():
+        given = source.values(f"extras[{name!r}]", given)
+        others[str(name)] = np.broadcast_to(given, source.shape[:1]) if given.ndim == 0 else given
+        if len(others[str(name)]) != source.shape[0]:
+            raise ValueError(
+                f"extras[{name!r}] needs a value for each of the {source.shape[0]:,} rows, got {len(given):,}."
+            )
+    return Conditions(values, others or None)
+
+
+def refuse_missing(conditions: Conditions, names: tuple[str, ...] | None, place: Any) -> None:
+    named = {f"extras[{name!r}]": values for name, values in (conditions.extras or {}).items()}
+    for name, values in {"covariate": conditions.covariates, **named}.items():
+        if values is not None and not (finite := np.isfinite(values)).all():
+            row, *rest = np.argwhere(~finite)[0].tolist()
+            what = name if name in named else f"covariate {repr(names[rest[0]]) if names else rest[0]}"
+            value = values[row, *rest]
+            raise ValueError(f"The {what} is {'missing' if np.isnan(value) else value} in {place(row)}.")
+
+
+def after_lags(lengths: np.ndarray, lags: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that have `lags` rows before them in their sequence, and how many of them each sequence has."""
+    kept = np.maximum(lengths - lags, 0)
+    return ranges(np.cumsum(lengths) - kept, kept), kept

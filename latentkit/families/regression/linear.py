@@ -1,0 +1,155 @@
+"""Normal responses about a linear function of the covariates."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from latentkit.checks import estimate
+from latentkit.data.summary import Summary
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import Collapse, Estimates, Moments, replace
+from latentkit.engine.numerics import matmul
+from latentkit.families.gaussian import Gaussian
+from latentkit.families.gaussian.forms import GaussianParams, diagonal, log_constant
+from latentkit.families.regression import newton
+from latentkit.families.regression.base import Regression
+from latentkit.families.regression.design import Design, squeezed
+
+
+class LinearParams(NamedTuple):
+    coefficients: Any  # k x d x f
+    whiteners: Any  # of the residuals, as for a Gaussian
+
+    @property
+    def noise(self) -> GaussianParams:
+        return GaussianParams(np.zeros(self.coefficients.shape[:2]), self.whiteners)
+
+
+class LinearRegression(Regression):
+    """Each component is a linear regression of the modelled columns, with normal noise.
+
+    `uses` chooses among the covariates. `lags` adds that many earlier values of the modelled columns, which makes an
+    autoregression. `covariance` is the structure of the noise, as for `Gaussian`.
+    """
+
+    normal: Gaussian
+    measure = "continuous"
+
+    def __init__(self, uses: Any = None, lags: int = 0, covariance: str = "full") -> None:
+        self.design, self.normal = Design(uses, lags), Gaussian(covariance)
+
+    @property
+    def covariance(self) -> str:
+        return self.normal.covariance
+
+    def __repr__(self) -> str:
+        arguments = self.design.arguments() + [f"covariance={self.covariance!r}"] * (self.covariance != "full")
+        return f"LinearRegression({', '.join(arguments)})"
+
+    def prepare(self, summary: Summary) -> Self:
+        return replace(super().prepare(summary), normal=self.normal.prepare(summary))
+
+    def init(self, batch: Batch, n_components: int) -> LinearParams:
+        means, whiteners = self.normal.init(batch, n_components)
+        return LinearParams(means[:, :, None] * np.eye(1, self.design.size)[None], whiteners)
+
+    def means(self, params: LinearParams, batch: Batch) -> Float[Array, "k d n"]:
+        k, d, f = params.coefficients.shape
+        return matmul(params.coefficients.reshape(k * d, f), self.design.features(batch)).reshape(k, d, -1)
+
+    def log_prob(self, params: LinearParams, batch: Batch) -> Float[Array, "k n"]:
+        return self.noise_log_prob(params, batch.x.T[None] - self.means(params, batch)).astype(jnp.result_type(batch.x))
+
+    def noise_log_prob(self, params: LinearParams, residuals: Float[Array, "k d n"]) -> Float[Array, "k n"]:
+        whiteners = jnp.asarray(params.whiteners)
+        apart = whiteners.ndim == 2 or residuals.shape[1] == 1
+        white = diagonal(whiteners)[:, :, None] * residuals if apart else matmul(whiteners, residuals)
+        return log_constant(params.noise)[:, None] - (white**2).sum(axis=1) / 2
+
+    def statistics(self, params: LinearParams, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array, Array]:
+        return self.sums(batch.x.T[None] - self.means(params, batch), batch, resp)
+
+    def sums(self, residuals: Float[Array, "k d n"], batch: Batch, resp: Array) -> tuple[Array, Array, Array]:
+        """Of f f', e f' and e e'. Residuals e from the present line do not cancel, however well it fits."""
+        features, weighted, (k, d, n) = self.design.features(batch), residuals * resp[:, None], residuals.shape
+        gram = matmul((resp[:, None] * features[None]).reshape(-1, n), features.T).reshape(k, len(features), -1)
+        squares = (weighted * residuals).sum(axis=2)[:, None] if d == 1 else matmul(weighted, residuals.mT)
+        return gram, matmul(weighted.reshape(k * d, n), features.T).reshape(k, d, -1), squares
+
+    def m_step(self, params: LinearParams, stats: tuple[Array, Array, Array]) -> LinearParams:
+        """Weighted least squares, and then the Gaussian M-step on what is left."""
+        gram, cross, squares = stats
+        change = matmul(cross, jax.vmap(newton.inverse, (0, None, None))(gram, jnp.asarray(self.design.varying), 1e-30))
+        explained = matmul(change, cross.mT)
+        left = squares - explained - explained.mT + matmul(matmul(change, gram), change.mT)
+        coefficients = params.coefficients + change
+        left = diagonal(left) if self.normal.structure.aligned else left
+        rounding = jnp.abs(coefficients).sum(axis=2)
+        whiteners = self.normal.whiteners_for(left, diagonal(squares), gram[:, 0, 0], rounding, params.whiteners)
+        return LinearParams(coefficients, whiteners)
+
+    def scales(self, params: LinearParams) -> LinearParams:
+        means, whiteners = self.normal.scales(params.noise)
+        return LinearParams(jnp.broadcast_to(means[:, :, None], params.coefficients.shape), whiteners)
+
+    def n_params(self, params: LinearParams) -> int:
+        k, d, _ = params.coefficients.shape
+        return k * d * (int(self.design.varying.sum()) - 1) + self.normal.n_params(params.noise)
+
+    def collapse(self, params: LinearParams, mass: np.ndarray, summary: Summary) -> Collapse | None:
+        """The Gaussian's rules, on the rows that are left once the slopes have each taken one."""
+        noise, slopes = params.noise, self.design.varying.sum() - 1
+        if few := self.too_few_rows(mass, self.normal.structure.least_rows(summary.n_columns) - 1):
+            return few
+        return self.normal.collapse(noise, mass - slopes, summary)
+
+    def signatures(self, params: LinearParams) -> np.ndarray:
+        precisions = np.abs(diagonal(params.whiteners))
+        return np.c_[
+            (params.coefficients * precisions.max(axis=0)[:, None]).reshape(len(precisions), -1), np.log(precisions)
+        ]
+
+    def conditions(self, params: LinearParams, batch: Batch) -> Float[Array, "n k d"]:
+        return self.means(params, batch).transpose(2, 0, 1)
+
+    def moments(self, params: LinearParams, conditions: np.ndarray | None) -> Moments:
+        assert conditions is not None
+        return Moments(conditions, self.normal.moments(params.noise, None).variances)
+
+    def sample_given(
+        self, params: LinearParams, rng: np.random.Generator, labels: np.ndarray, conditions: Any, history: Any
+    ) -> np.ndarray:
+        x = conditions[np.arange(len(labels)), labels] + self.normal.sample(params.noise, rng, labels)
+        if not self.lags:
+            return x
+        slopes, x = params.coefficients[:, :, -self.lags * x.shape[1] :], np.vstack([history[-self.lags :], x])
+        for t, label in enumerate(labels.tolist()):
+            x[t + self.lags] += slopes[label] @ x[t : t + self.lags][::-1].ravel()
+        return x[self.lags :]
+
+    def estimates(self, params: LinearParams) -> Estimates:
+        covariances = self.normal.estimates(params.noise)["covariances"]
+        noise = {"variances": covariances[:, 0, 0]} if covariances.shape[1] == 1 else {"covariances": covariances}
+        return {"coefficients": squeezed(self.design.in_units(params.coefficients)), **noise}
+
+    def _noise(self, estimates: Mapping[str, Any]) -> Estimates:
+        k, d, _ = self._given(estimates).shape
+        covariances = (
+            estimate(estimates, "variances", (k,)) if d == 1 else estimate(estimates, "covariances", (k, d, d))
+        )
+        return {"means": np.zeros((k, d)), "covariances": covariances.reshape(k, d, d)}
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: LinearParams) -> LinearParams:
+        coefficients = self.design.from_units(self._given(estimates, like.coefficients))
+        return LinearParams(coefficients, self.normal.from_estimates(self._noise(estimates), like.noise).whiteners)
+
+    def violation(self, estimates: Estimates) -> str | None:
+        return self.normal.violation(self._noise(estimates))
+
+    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
+        columns = np.array(names, object)
+        return {**super().axis_labels(estimates, names), "covariances": {-1: columns, -2: columns[:, None]}}

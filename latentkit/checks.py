@@ -62,7 +62,7 @@ def estimate(estimates: Mapping[str, Any], name: str, shape: tuple[int | None, .
     except (TypeError, ValueError) as error:
         raise ValueError(f"The estimate {name!r} is not an array of numbers: {error}") from None
     if value.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, value.shape, strict=True)):
-        wanted = " x ".join("columns" if size is None else str(size) for size in shape)
+        wanted = " x ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"The estimate {name!r} must have shape {wanted}, got {value.shape}.")
     if not value.size or not np.isfinite(value).all():
         raise ValueError(f"The estimate {name!r} is empty or holds a value that is not finite.")

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -44,15 +44,23 @@ def fit(
     file: Path,
     /,
     *,
-    model: Literal["mixture", "hmm", "kmeans", "soft-kmeans"] = "mixture",
+    model: Literal["mixture", "hmm", "experts", "factor", "kmeans", "soft-kmeans"] = "mixture",
     family: Names = None,
     columns: Names = None,
+    target: Names = None,
+    gate: Names = None,
+    lags: int = 0,
+    trials: str | None = None,
+    offset: str | None = None,
     groups: str | None = None,
     components: Names = None,
     covariance: Names = None,
     df: float | None = None,
     left_to_right: Switch = False,
     stationary: Switch = False,
+    noise: Literal["diagonal", "isotropic"] | None = None,
+    rotation: Literal["varimax", "promax", "oblimin"] | None = None,
+    n_obs: int | None = None,
     stiffness: float | None = None,
     criterion: Names = None,
     init: str | None = None,
@@ -67,7 +75,7 @@ def fit(
     as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
     reading: Reading | None = None,
 ) -> None:
-    """Fit mixtures, HMMs or K-means to a CSV or TSV file, rank them and describe the best.
+    """Fit mixtures, HMMs, experts, factors or K-means to a CSV or TSV file, rank them and describe the best.
 
     Args:
         file: The table.
@@ -75,13 +83,23 @@ def fit(
         family: gaussian (the default), student-t, poisson, bernoulli, categorical, gamma or von-mises. For mixed
             columns, pairs such as height+weight=gaussian eyes=categorical.
         columns: The columns to model. By default all columns that suit the family, except ids and row counters.
+            With a target, these are its covariates.
+        target: The columns to predict from the others, by a linear, Poisson or logistic regression in each component.
+        gate: The covariates of the gate. By default, for experts all of them, and for an HMM none.
+        lags: Earlier values of the target to use as covariates.
+        trials: A column with the number of trials behind a bernoulli target's counts.
+        offset: A column with the log of a poisson target's exposure.
         groups: A column that tells sequences apart. Without it, an HMM takes the file as one sequence.
-        components: The numbers of components to try: 3, a range such as 1:9 (the default; 1:5 for an HMM), or 2,4,8.
+        components: The numbers of components to try: 3, a range such as 1:9 (the default; 1:5 for all but plain mixtures
+            and K-means), or 2,4,8.
         covariance: The structures to try: full, tied, diag, spherical or three-letter codes. By default all 14 for a
             Gaussian mixture, and otherwise full.
         df: The degrees of freedom of student-t. By default they are estimated.
         left_to_right: Forbid an HMM to return to an earlier state.
         stationary: Start an HMM's sequences from its stationary distribution.
+        noise: Of factor analysis: diagonal (the default), or isotropic for probabilistic PCA.
+        rotation: Of the factors.
+        n_obs: Says that the file is a covariance or correlation matrix of this many rows.
         stiffness: The stiffness of soft K-means. By default it is estimated.
         criterion: bic (the default), icl, aic, silhouette or cv. Of several, the first ranks and all are shown.
         init: One kind of start, such as kmeans++ or ward. By default the kinds vary.
@@ -100,26 +118,58 @@ def fit(
     from latentkit.saving import atomic
 
     _use_compilation_cache()
-    grid = Grid(model, _split(family), _split(covariance), df, left_to_right, stationary, stiffness)
-    models = grid.models(",".join(components or ()))
     paths = [] if out is None else [out / name for name in ("model.npz", "ranking.csv", "predictions.csv")]
+    paths = paths[: 3 if n_obs is None else 2]
     _protect(paths, [file], overwrite)
-    source, left_out = _source(file, reading, columns or models[0].chosen_columns(), weights, groups, grid.reads_labels)
+    table = lk.read_table(file, **asdict(reading or Reading()))
+    targets, gated = _split(target, list(table.columns)), _split(gate, list(table.columns))
+    grid = Grid(
+        model,
+        _split(family),
+        _split(covariance),
+        df,
+        left_to_right,
+        stationary,
+        stiffness,
+        bool(targets),
+        lags,
+        tuple(gated),
+        None,
+        noise,
+        rotation,
+    )
+    extras = {name: column for name, column in (("trials", trials), ("offset", offset)) if column}
+    roles = {
+        **dict.fromkeys([] if targets else gated, "gate"),
+        weights: "weights",
+        groups: "groups",
+        trials: "trials",
+        offset: "offset",
+    }
+    named = columns or (None if targets else grid.models("1")[0].chosen_columns())
+    used, left_out = _columns(table, named, roles | dict.fromkeys(targets, "target"), groups, grid.reads_labels)
+    if not (used or targets):
+        raise ValueError(_no_columns(file, left_out))
+    covariates = list(dict.fromkeys([*(used if targets else ()), *gated]))
+    left_out = {name: why for name, why in left_out.items() if name not in (*targets, *covariates)}
+    models = replace(grid, uses=tuple(used) if targets and gated else None).models(",".join(components or ()))
+    source = _source(table, targets or used)
+    data = source if n_obs is None else lk.Covariance(source, n_obs)
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
     options: dict[str, Any] = {"n_starts": n_starts, "max_passes": max_passes, "tol": tol, "seed": seed, "dtype": dtype}
-    choice = lk.select(
-        models, source, criterion=_split(criterion) or "bic", weights=weights, groups=groups, init=init, **options
-    )
+    options |= {"weights": weights, "groups": groups, "covariates": covariates or None, "extras": extras or None}
+    choice = lk.select(models, data, criterion=_split(criterion) or "bic", init=init, **options)
     if paths:
         choice.best.save(paths[0])
-        for path, table in zip(paths[1:], (choice.table, _predictions(choice.best, source, groups)), strict=True):
+        tables = [choice.table, *([_predictions(choice.best, source, groups)] if n_obs is None else [])]
+        for path, written in zip(paths[1:], tables, strict=True):
             with atomic(path) as stream:
-                table.to_csv(stream, index=False)
+                written.to_csv(stream, index=False)
     if as_json:
         print(json.dumps(_record(choice, left_out), allow_nan=False))
         return
-    print(f"Columns used: {', '.join(source.columns or ())}")
+    print(f"Columns used: {', '.join(source.columns or ())}" + f", given {', '.join(covariates)}" * bool(covariates))
     if left_out:
         print("Columns left out: " + ", ".join(f"{name} ({why})" for name, why in left_out.items()))
     print(f"\n{choice}\n\n{choice.best}" + (f"\n\nSaved {', '.join(map(str, paths))}" if paths else ""))
@@ -137,7 +187,9 @@ def predict(
     overwrite: Switch = False,
     reading: Reading | None = None,
 ) -> None:
-    """Print each row's component or state, its posterior probabilities and, in a mixture, its log density, as CSV.
+    """Print as CSV each row's component or state and its posterior probabilities, or its factor scores.
+
+    A regression also gives each row's mean and variance, and those alone if the file lacks the target.
 
     Args:
         model: A saved model.
@@ -154,8 +206,14 @@ def predict(
     _protect([] if out is None else [out], [model, file], overwrite)
     fitted = lk.load(model)
     groups = groups or fitted.groups
-    source, _ = _source(file, reading, columns or fitted.columns, None, groups, bool(fitted.alphabets))
-    table = _predictions(fitted, source, groups)
+    given = lk.read_table(file, **asdict(reading or Reading()))
+    if fitted.covariates and not columns and not any(name in given for name in fitted.columns or ()):
+        table = _means(fitted, _source(given, []))
+    else:
+        used, left_out = _columns(given, columns or fitted.columns, {groups: "groups"}, groups, bool(fitted.alphabets))
+        if not used:
+            raise ValueError(_no_columns(file, left_out))
+        table = _predictions(fitted, _source(given, used), groups)
     if out is None:
         table.to_csv(sys.stdout, index=False)
     else:
@@ -168,45 +226,68 @@ def _split(names: Sequence[str] | None, whole: Sequence[str] = ()) -> list[str]:
     return [part.strip() for name in names or () for part in ([name] if name in whole else name.split(",")) if part]
 
 
-def _source(
-    file: Path,
-    reading: Reading | None,
-    columns: Sequence[str] | None,
-    weights: str | None,
-    groups: str | None,
-    labels: bool,
-) -> "tuple[TableSource, dict[str, str]]":
-    """The file's columns to model, and why each other one is left out."""
+def _columns(
+    table: "pd.DataFrame", named: Sequence[str] | None, roles: dict[Any, str], groups: str | None, labels: bool
+) -> tuple[list[str], dict[str, str]]:
+    """The columns to use, and why each other one is left out. Those with `roles` serve otherwise."""
     from latentkit.data.files import default_columns
+
+    others = table.drop(columns=[name for name in roles if name != groups], errors="ignore")
+    used, left_out = (_split(named, list(table.columns)), {}) if named else default_columns(others, groups, labels)
+    return used, {name: roles.get(name) or left_out.get(name, "not named") for name in table if name not in used}
+
+
+def _no_columns(file: Path, left_out: dict[str, str]) -> str:
+    return (
+        f"{file} has no column of numbers; it has {', '.join(map(repr, left_out))}. "
+        "For labels, use --family categorical. If that is not how it should split, set --delimiter or --skip."
+    )
+
+
+def _source(table: "pd.DataFrame", columns: list[str]) -> "TableSource":
     from latentkit.data.tables import TableSource
 
-    table = lk.read_table(file, **asdict(reading or Reading()))
-    if columns:
-        used, left_out = _split(columns, list(table.columns)), {}
-    else:
-        used, left_out = default_columns(table.drop(columns=[weights], errors="ignore"), groups, labels)
-    if not used:
-        raise ValueError(
-            f"{file} has no column of numbers; it has {', '.join(map(repr, left_out))}. "
-            "For labels, use --family categorical. If that is not how it should split, set --delimiter or --skip."
-        )
-    roles = {weights: "weights", groups: "groups"}
-    reasons = {name: roles.get(name) or left_out.get(name, "not named") for name in table.columns}
-    return TableSource(table, used, (), first_row=1), {name: why for name, why in reasons.items() if name not in used}
+    return TableSource(table, columns, (), first_row=1)
+
+
+def _numbered(columns: dict[str, Any]) -> "pd.DataFrame":
+    """A table with a line for each row of the file. A matrix gives a column for each of its own."""
+    import pandas as pd
+
+    parts = [
+        pd.Series(v, name=name) if v.ndim == 1 else pd.DataFrame(v).add_prefix(f"{name}_")
+        for name, v in columns.items()
+    ]
+    table = pd.concat(parts, axis=1)
+    table.insert(0, "row", table.index + 1)
+    return table
+
+
+def _means(fitted: "lk.Fit", source: "TableSource", **keywords: Any) -> "pd.DataFrame":
+    return _numbered(
+        {"mean": fitted.predict_mean(source, **keywords), "variance": fitted.predict_variance(source, **keywords)}
+    )
 
 
 def _predictions(fitted: "lk.Fit", source: "TableSource", groups: str | None) -> "pd.DataFrame":
-    """A line for each row of the file. A row with no values has only its number."""
+    """A row with no values has only its number, and its mean if that follows from covariates."""
     import pandas as pd
 
-    labels = fitted.predict(source, groups=groups)
-    table = pd.DataFrame(fitted.posterior(source, groups=groups)).add_prefix("posterior_")
-    if not isinstance(fitted.model, lk.HMM):
-        table.insert(0, "log_prob", fitted.log_prob(source))
-    table.insert(0, "label", pd.array(labels, dtype="Int64"))
-    table = table.loc[labels >= 0].reindex(table.index)
-    table.insert(0, "row", table.index + 1)
-    return table
+    latent = fitted.predict(source, groups=groups)
+    scores = {} if isinstance(fitted.model, lk.HMM) else {"log_prob": fitted.log_prob(source, groups=groups)}
+    if latent.ndim == 2:
+        table, seen = _numbered({**scores, "factor": latent}), latent[:, 0] == latent[:, 0]
+    else:
+        posterior = fitted.posterior(source, groups=groups)
+        table, seen = (
+            _numbered({"label": pd.array(latent, dtype="Int64"), **scores, "posterior": posterior}),
+            latent >= 0,
+        )
+    table.loc[~seen, table.columns[1:]] = None
+    if not fitted.conditional:
+        return table
+    in_time = isinstance(fitted.model, lk.HMM) or fitted.model.lags
+    return table.merge(_means(fitted, source, **({"groups": groups} if in_time else {})), on="row")
 
 
 def _record(choice: "lk.Selection", left_out: dict[str, str]) -> dict[str, Any]:

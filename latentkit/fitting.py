@@ -1,7 +1,7 @@
 """`fit` and `steps`: from a model and data to a `Fit`."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
@@ -42,8 +42,8 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
         dtype: "float64" or "float32".
         progress: show a progress bar. By default, only on long work in a terminal or a notebook.
     """
-    options = Options.of(keywords)
     check_model(model)
+    options = Options.of(keywords, [model])
     with Progress(options.progress) as progress:
         result = Fitter(model, options.datasets([model], data)[0], options).fit(tell=progress)
     warn_unless_converged(result)
@@ -52,8 +52,8 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
 
 def steps(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Iterator[Fit]:
     """Like `fit`, but yield the fit at the start and after each pass. A search runs first and supplies the start."""
-    options = Options.of(keywords)
     check_model(model)
+    options = Options.of(keywords, [model])
     return Fitter(model, options.datasets([model], data)[0], options).steps()
 
 
@@ -75,15 +75,12 @@ class Fitter:
         self.model, self.data, self.options = model.bind(data.schema), data, options
         refuse_unsuitable(self.model, data, data.schema)
         self.tol, init = options.tolerance(model, data), options.init
-        # Estimates that place no component, such as transitions alone, only constrain the search.
-        placed = not (isinstance(init, Mapping) and set(init) <= set(model.latent_estimates))
-        self.searches = options.searches or not placed
         if model.units is Units.ROWS:
             data = data.ungrouped
             data = model.condense(data) if options.searches or options.given_estimates else data
         capacity = None if options.given_estimates else capacity_for(self.model, data, largest)
         self.problem = Problem(self.model, options.algorithm, data, capacity, shared=bool(largest and capacity))
-        self.start = Start(self.problem.blank) if options.searches else given_start(self.problem, init)
+        self.start = Start(self.problem.blank) if isinstance(init, str | None) else given_start(self.problem, init)
         if options.given_estimates:
             self.problem.begin_at(self.start.x)
 
@@ -100,10 +97,10 @@ class Fitter:
         def finish(run: Run, until: int | None) -> Run:
             return run.advance(min(until or options.max_passes, options.max_passes), self.tol, show)
 
-        if not self.searches:
+        if not self.options.searches:
             return Found(finish(self._given(), None))
         search = Search(self.problem, options.seed, options.max_passes, tell)
-        return search.run(options.n_starts, options.init if options.searches else None, quick, finish)
+        return search.run(options.n_starts, options.init if isinstance(options.init, str) else None, quick, finish)
 
     def _given(self) -> Run:
         return Run(self.problem, self.start._replace(seed=self.options.seed))
@@ -111,7 +108,7 @@ class Fitter:
     def steps(self) -> Iterator[Fit]:
         """Which run wins a search is known only at its end, so that run is played again."""
         with serial_blas:
-            found = self._find(False, lambda _: None) if self.searches else Found(self._given())
+            found = self._find(False, lambda _: None) if self.options.searches else Found(self._given())
             run = Run(self.problem, found.run.start).advance(0, self.tol)
         while run.status == Status.MAX_PASSES and run.passes < self.options.max_passes:
             yield self._result(Found(run, found.report))
@@ -132,7 +129,7 @@ class Fitter:
         params, log_likelihood, hard_log_likelihood = problem.params(run.x), run.objective, None
         if isinstance(model, Discrete):
             log_likelihood, hard_log_likelihood, *_ = score or problem.score(run.x)
-            if self.searches:
+            if self.options.searches:
                 params = model.take(params, model.order(params))
         collapse = model.collapse(params, data.n_effective, problem.summary)
         status = run.status if collapse is None else Status.COLLAPSED
@@ -170,7 +167,7 @@ def _explain(status: Status, run: Run, collapse: Collapse | None) -> str:
             "Look for outliers and ties there, or use fewer components, a more constrained model or another start."
         )
     return {
-        Status.CONVERGED: f"converged in {run.passes} passes.",
+        Status.CONVERGED: f"converged in {run.passes} pass{'es' * (run.passes != 1)}.",
         Status.MAX_PASSES: f"stopped at max_passes={run.passes}, before convergence was established. "
         "Raise max_passes, or go on from here with init=fit.",
         Status.DECREASED: f"the objective decreased at pass {run.passes}, so the fit before it is returned. "

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from latentkit.checks import listed, suggest
+from latentkit.data.schema import Schema
 from latentkit.engine.contract import Discrete, Units
 from latentkit.engine.problem import Problem, Start
 from latentkit.engine.rules import Mode
@@ -18,7 +19,7 @@ DOUBT = 1e-9  # in given labels: too little to show in the first M-step, but it 
 def given_start(problem: Problem, init: Any) -> Start:
     if isinstance(init, Fit):
         ours = problem.model.estimates(problem.layout.unravel(problem.blank))
-        theirs = _in_column_order(init, problem.data.schema.names)
+        theirs = problem.model.borrowed(init.model, _in_order(init, problem.data.schema))
         # A fit of another model lends what the two have in common, such as the means.
         return _from_estimates(problem, {name: theirs[name] for name in ours if name in theirs} or theirs)
     if isinstance(init, Mapping):
@@ -28,8 +29,20 @@ def given_start(problem: Problem, init: Any) -> Start:
     return from_labels(problem, _codes(problem, init), lambda: Points.of(problem.data, problem.model), doubt=DOUBT)
 
 
-def _in_column_order(fit: Fit, columns: tuple[str, ...] | None) -> dict[str, np.ndarray]:
-    estimates = dict(fit.estimates)
+def _in_order(fit: Fit, schema: Schema) -> dict[str, np.ndarray]:
+    """The fit's estimates for these columns, which must have the same symbols and covariates."""
+    estimates, columns = dict(fit.estimates), schema.names
+    theirs = dict(zip((columns and fit.columns) or range(fit.n_columns), fit.schema.alphabets, strict=True))
+    for column, ours in zip((fit.columns and columns) or range(schema.n_columns), schema.alphabets, strict=True):
+        if ours and theirs.get(column) not in (None, ours):
+            raise ValueError(
+                f"init has the alphabet ({listed(theirs[column] or ())}) in column {column!r}, and the model has "
+                f"({listed(ours)}). Declare the same one for both, or leave init out."
+            )
+    if fit.covariates and schema.covariates and fit.covariates != schema.covariates:
+        raise ValueError(
+            f"init has the covariates {listed(fit.covariates)}, but the data has {listed(schema.covariates)}."
+        )
     if fit.columns is None or columns is None or fit.columns == columns:
         return estimates
     axes = fit.model.column_axes()

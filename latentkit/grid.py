@@ -8,6 +8,7 @@ from latentkit.checks import one_of, whole_number
 from latentkit.engine.contract import MAX_COMPONENTS
 
 FAMILIES: tuple[str, ...] = ("gaussian", "student-t", "poisson", "bernoulli", "categorical", "gamma", "von-mises")
+REGRESSIONS = ("gaussian", "poisson", "bernoulli", "categorical")  # the families of a --target
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class Grid:
     left_to_right: bool = False
     stationary: bool = False
     stiffness: float | None = None
+    regression: bool = False  # whether there is a --target
+    lags: int = 0
+    gate: tuple[str, ...] = ()  # its covariates
+    uses: tuple[str, ...] | None = None  # the experts'
+    noise: str | None = None
+    rotation: str | None = None
 
     def __post_init__(self) -> None:
         names = {one_of("--family", pair.rpartition("=")[2], FAMILIES) for pair in self.family} or {"gaussian"}
@@ -26,14 +33,25 @@ class Grid:
             raise ValueError(
                 "--family takes one family, or a pair for each column, such as age=gaussian sex=categorical."
             )
-        has_family = self.model in ("mixture", "hmm")
+        has_family = self.model in ("mixture", "hmm", "experts")
+        if self.model == "experts" and not self.regression:
+            raise ValueError("--model experts needs --target, the column to predict.")
         needs = {
-            "--family": (self.family, has_family, "--model mixture and hmm"),
+            "--family": (self.family, has_family, "--model mixture, hmm and experts"),
             "--covariance": (
                 self.covariances,
                 has_family and names & {"gaussian", "student-t"},
-                "--model mixture and hmm with a gaussian or student-t family",
+                "--model mixture, hmm and experts with a gaussian or student-t family",
             ),
+            "--target": (
+                self.regression,
+                has_family and len(self.family) < 2 and names <= set(REGRESSIONS),
+                f"--model mixture, hmm and experts with one family of {', '.join(REGRESSIONS)}",
+            ),
+            "--lags": (self.lags, self.regression and names == {"gaussian"}, "a gaussian --target"),
+            "--gate": (self.gate, self.model in ("hmm", "experts"), "--model hmm and experts"),
+            "--noise": (self.noise, self.model == "factor", "--model factor"),
+            "--rotation": (self.rotation, self.model == "factor", "--model factor"),
             "--df": (self.df is not None, "student-t" in names, "--family student-t"),
             "--left-to-right": (self.left_to_right, self.model == "hmm", "--model hmm"),
             "--stationary": (self.stationary, self.model == "hmm", "--model hmm"),
@@ -45,23 +63,34 @@ class Grid:
 
     @property
     def reads_labels(self) -> bool:
-        return self.family == ["categorical"]
+        return self.family == ["categorical"] and not self.regression
 
     def models(self, components: str) -> "list[lk.Model]":
-        counts = _counts(components or ("1:5" if self.model == "hmm" else "1:9"))
+        counts = _counts(
+            components or ("1:5" if self.model in ("hmm", "experts", "factor") or self.regression else "1:9")
+        )
+        if self.model == "factor":
+            return [lk.FactorAnalysis(k, self.noise or "diagonal", self.rotation) for k in counts]
         if self.model in ("kmeans", "soft-kmeans"):
             return [lk.KMeans(k) if self.model == "kmeans" else lk.SoftKMeans(k, self.stiffness) for k in counts]
-        if self.model == "mixture" and self.family in ([], ["gaussian"]):
+        if self.model == "mixture" and self.family in ([], ["gaussian"]) and not self.regression:
             return [
                 lk.GaussianMixture(k, structure) for k in counts for structure in self.covariances or lk.COVARIANCES
             ]
         families = [self._family(structure) for structure in self.covariances or ["full"]]
         if self.model == "mixture":
             return [lk.Mixture(family, k) for k in counts for family in families]
+        gate = lk.SoftmaxGate(self.gate) if self.gate else None
+        if self.model == "experts":
+            return [lk.MixtureOfExperts(family, k, gate) for k in counts for family in families]
         allowed, initial = "left-to-right" if self.left_to_right else None, "stationary" if self.stationary else "free"
-        return [lk.HMM(family, k, allowed, initial) for k in counts for family in families]
+        return [lk.HMM(family, k, allowed, initial, gate) for k in counts for family in families]
 
     def _family(self, covariance: str) -> "lk.Family":
+        if self.regression:
+            if self.family in ([], ["gaussian"]):
+                return lk.LinearRegression(self.uses, self.lags, covariance)
+            return (lk.PoissonRegression if self.family == ["poisson"] else lk.LogisticRegression)(self.uses)
         plain = lk.Poisson(), lk.Bernoulli(), lk.Categorical(), lk.Gamma(), lk.VonMises()
         named: dict[str, lk.Family] = dict(
             zip(FAMILIES, (lk.Gaussian(covariance), lk.StudentT(self.df, covariance), *plain), strict=True)

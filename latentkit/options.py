@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import InitVar, dataclass, field, fields
 from typing import Any, TypedDict
 
 import numpy as np
@@ -55,14 +55,20 @@ class Options:
     seed: int = 0
     dtype: Any = "float64"
     progress: bool | None = None
+    models: InitVar[Sequence[Model]] = ()
 
     @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+    def of(cls, keywords: Mapping[str, Any], models: Sequence[Model]) -> "Options":
         """None stands for a keyword's default."""
         known_keywords(keywords, (option.name for option in fields(cls)))
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
+        return cls(**{name: value for name, value in keywords.items() if value is not None}, models=models)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, models: Sequence[Model]) -> None:
+        # Estimates that place no component, such as transitions alone, only constrain the search.
+        unplaced = isinstance(self.init, Mapping) and all(
+            set(self.init) <= set(each.latent_estimates) for each in models
+        )
+        self.searches = self.init is None or isinstance(self.init, str) or unplaced
         if self.n_starts is not None:
             self.n_starts = whole_number("n_starts", self.n_starts, 1, MAX_STARTS)
         self.max_passes = whole_number("max_passes", self.max_passes, 0 if self.given_estimates else 1)
@@ -79,10 +85,6 @@ class Options:
             raise ValueError(f"init gives the one start, so n_starts={self.n_starts} has no meaning. Leave one out.")
 
     @property
-    def searches(self) -> bool:
-        return self.init is None or isinstance(self.init, str)
-
-    @property
     def given_estimates(self) -> bool:
         return isinstance(self.init, Fit | Mapping)
 
@@ -95,10 +97,7 @@ class Options:
         if isinstance(data, Covariance):
             if not all(model.moments_suffice for model in models) or any(each is not None for each in given):
                 raise ValueError("A covariance matrix serves only factor analysis, and takes no groups or weights.")
-            given, data = (
-                Given(weights=np.full(2 * len(data.means), data.n / 2 / len(data.means))),
-                data.source(self.columns),
-            )
+            given, data = Given(weights=data.weights), data.source(self.columns)
         lags = max(model.lags for model in models)  # all models must explain the same rows
         sources, found, datasets = {}, {}, []
         for model in models:

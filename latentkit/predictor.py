@@ -11,7 +11,7 @@ from latentkit import report
 from latentkit.checks import known_keywords, listed
 from latentkit.data.conditions import columns_among, covariate_source
 from latentkit.data.dataset import Dataset
-from latentkit.data.schema import Alphabet, Labels, Schema
+from latentkit.data.schema import Alphabet, Labels, Schema, factorise
 from latentkit.data.tables import Picked, Source, TableSource, as_numbers, as_source, is_table
 from latentkit.engine import rows
 from latentkit.engine.contract import Discrete, Estimates, Model, Params, Units, possible
@@ -83,10 +83,10 @@ class Predictor:
         return dataset.restore(self.checked(type(model).posterior, dataset), prior)
 
     def log_prob(self, data: Any, **keywords: Unpack[DataKeywords]) -> np.ndarray:
-        """The log density of each independent unit: a row, or a group or sequence. 0 for one with no values."""
+        """The log density of each independent unit: a row, or for an HMM a sequence. 0 for one with no values."""
         dataset = self.read(data, **keywords)
         values = self.checked(type(self.model).log_prob, dataset)
-        if dataset.edges is None:
+        if dataset.edges is None or self.model.units is Units.ROWS:
             return dataset.restore(values, 0)
         return dataset.restore_groups(np.add.reduceat(values, dataset.edges[:-1], dtype=np.float64), 0)
 
@@ -106,8 +106,8 @@ class Predictor:
         groups, lengths = keywords.get("groups"), keywords.get("lengths")
         besides = [groups, *columns_among(keywords.get("covariates"), keywords.get("extras"))]
         source = self._source(data, keywords.get("columns"), besides)
-        if groups is None and lengths is None and source.place.lengths is None and source.column_of(self.groups):
-            groups = self.groups
+        if groups is None and lengths is None and self.groups is not None and source.columns is not None:
+            groups = self._remembered_groups(source, self.groups)
         covariates, extras = self._conditions(source, keywords)
         for name in self.extras.keys() - extras.keys():
             raise ValueError(f"The model was fitted with extras[{name!r}], so pass that too.")
@@ -134,6 +134,22 @@ class Predictor:
         if n is not None and dataset.n not in (1, n):
             raise ValueError(f"{n:,} rows were asked for, but the covariates and extras have {dataset.n:,}.")
         return dataset.repeated(n or dataset.n, self.model.lags)
+
+    def _remembered_groups(self, source: Source, column: str) -> Any:
+        if (lengths := source.place.lengths) is None:
+            if not source.column_of(column):
+                raise ValueError(
+                    f"The model was fitted with groups={column!r}, and this table has no such column. Pass groups=, or "
+                    "for one sequence a list that holds it."
+                )
+            return column
+        if source.column_of(column):
+            changes = np.flatnonzero(np.diff(factorise(source.raw(column))[0])) + 1
+            for row in np.setdiff1d(changes, np.cumsum(lengths))[:1].tolist():
+                raise ValueError(
+                    f"Each table of a list is one sequence, but {column!r} changes at {source.place(row)}."
+                )
+        return None
 
     def _conditions(self, source: Source | None, keywords: DataKeywords) -> tuple[Any, dict[str, Any]]:
         covariates, extras = keywords.get("covariates"), keywords.get("extras")

@@ -97,7 +97,7 @@ def _build(description: dict[str, Any]) -> Any:
     part = _built_in(description["name"])
     if part is None or "arguments" not in description:
         raise _Refused(
-            f"it uses {description['name']}, which is not built in or holds a network. Pass it: lk.load(path, model=...)."
+            f"it uses {description['name']}, which holds code of your own. Pass it: lk.load(path, model=...)."
         )
     return part(**{key: _decoded(v) for key, v in description["arguments"].items()})
 

@@ -159,3 +159,35 @@ def test_latent_classes_use_the_columns_of_text(run):
     np.testing.assert_allclose(record["estimates"]["probabilities"], [[[1 / 3, 2 / 3], [0.5, 0.5]]])
     with pytest.raises(ValueError, match="--df applies to --family student-t"):
         run("fit", "data.csv", "--df", "3")
+
+
+def test_a_blank_line_in_one_column_is_a_missing_step(run):
+    arguments = "fit", "data.csv", "--model", "hmm", "--family", "poisson", "--components", "1"
+    with pytest.raises(ValueError, match="row 3 are missing"):
+        run(*arguments, file="count\n3\n4\n\n9\n8\n")
+    assert "on 4 steps" in run(*arguments, file="\ncount\n3\n4\n9\n8\n\n\n")
+
+
+def test_experts_fit_and_predict_new_covariates(run, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(200, 2)), columns=["u", "v"]).assign(note="text")
+    table["y"] = np.where(table["v"] + rng.logistic(size=200) / 2 > 0, 5 + table["u"], -2 * table["u"]) + rng.normal(
+        0, 0.3, 200
+    )
+    arguments = "--model", "experts", "--target", "y", "--columns", "u", "--gate", "v", "--components", "1:2"
+    text = run("fit", "data.csv", *arguments, "--n-starts", "4", "--out", "run", file=table.to_csv(index=False))
+    assert "Columns used: y, given u, v" in text and "gate v" in text and "coefficients v" not in text
+    saved = lk.load(tmp_path / "run/model.npz")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "run/predictions.csv")["mean"], saved.predict_mean(table))
+    printed = pd.read_csv(io.StringIO(run("predict", "run/model.npz", "data.csv", file="v,u\n9,1\n-9,1\n")))
+    np.testing.assert_allclose(printed[["mean", "variance"]], [[6, 0.09], [-2, 0.09]], atol=0.15)
+
+
+def test_factors_from_rows_and_from_a_matrix(run, tmp_path):
+    arguments = "--model", "factor", "--components", "1", "--json"
+    rows = json.loads(run("fit", PENGUINS, "--columns", *MEASUREMENTS, *arguments, "--out", "run"))
+    scores = pd.read_csv(tmp_path / "run/predictions.csv")["factor_0"]
+    np.testing.assert_allclose(scores, lk.load(tmp_path / "run/model.npz").predict(pd.read_csv(PENGUINS))[:, 0])
+    matrix = pd.read_csv(PENGUINS)[MEASUREMENTS].corr().to_csv()
+    other = json.loads(run("fit", "data.csv", *arguments, "--n-obs", "342", file=matrix))
+    assert other["diagnostics"]["chi_square"] == pytest.approx(rows["diagnostics"]["chi_square"], abs=1e-4)

@@ -232,3 +232,9 @@ def test_a_component_on_tied_values_is_collapsed(family):
     x = np.r_[np.full(60, 2.5), np.random.default_rng(0).uniform(0.5, 1.5, 60)]
     with pytest.warns(lk.FitWarning, match="collapsed"):
         assert lk.fit(lk.Mixture(family, 2), x, init=np.arange(120) // 60).status == "collapsed"
+
+
+def test_a_start_with_another_alphabet_is_refused():
+    fit = lk.fit(lk.Mixture(lk.Categorical(), 1), list("ACGTTA"))
+    with pytest.raises(ValueError, match=r"init has the alphabet \(A, C, G, T\)"):
+        lk.fit(lk.Mixture(lk.Categorical("GTAC"), 1), list("ACGTTA"), init=fit)

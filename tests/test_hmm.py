@@ -214,3 +214,37 @@ def test_bad_input_is_named(data, keywords, message):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         lk.HMM(lk.Gaussian(), 2, **options)
+
+
+@pytest.mark.parametrize(("seed", "lengths"), [(1, [3000]), (3, [3000]), (4, [3000]), (1, [1500] * 2), (2, [60] * 100)])
+def test_left_to_right_finds_unequal_segments_whose_levels_recur(seed, lengths):
+    rng = np.random.default_rng(seed)
+    cuts = [np.sort(rng.choice(np.arange(1, n // 5), 4, replace=False)) * 5 for n in lengths]
+    path = np.concatenate([np.searchsorted(each, np.arange(n), "right") for each, n in zip(cuts, lengths, strict=True)])
+    x, model = np.array([0, 4, 0, 8, 4])[path] + rng.normal(size=len(path)), lk.HMM(lk.Gaussian(), 5, "left-to-right")
+    best = lk.fit(model, x, lengths=lengths, init=path).log_likelihood
+    assert lk.fit(model, x, lengths=lengths).log_likelihood > best - 0.01
+
+
+def test_a_constrained_fit_is_a_start_for_a_free_one(fit):
+    ordered = lk.fit(lk.HMM(lk.Gaussian(), 2, "left-to-right"), SEQUENCES, n_starts=2)
+    assert lk.fit(MODEL, SEQUENCES, init=ordered).log_likelihood == pytest.approx(fit.log_likelihood, abs=1e-5)
+    held = lk.fit(MODEL, SEQUENCES, init={"transitions": ordered.estimates["transitions"]}, n_starts=3)
+    assert "zeros of init were held" in held.message and held.search.n_starts == 3
+
+
+def test_weights_with_an_index_go_by_id(interleaved):
+    table = interleaved.assign(w=interleaved["id"].map(ord) - 96)
+    by_id = em(MODEL, interleaved, TRUTH, 1, groups="id", weights=table.groupby("id")["w"].first())
+    assert_same_estimates(by_id.estimates, em(MODEL, table, TRUTH, 1, groups="id", weights="w").estimates, 1e-12)
+
+
+def test_a_table_is_never_taken_for_one_sequence_by_mistake(interleaved):
+    fit = em(MODEL, interleaved, TRUTH, 1, groups="id")
+    with pytest.raises(ValueError, match="fitted with groups='id'"):
+        fit.predict(interleaved[["y"]])
+    with pytest.raises(ValueError, match="'id' changes at sequence 0, row 1"):
+        fit.predict([interleaved[:100], interleaved[100:]])
+    assert fit.log_prob([pl.DataFrame({"y": [1, 2]}), pl.DataFrame({"y": [1.5]})]) == pytest.approx(
+        fit.log_prob([[1, 2], [1.5]])
+    )

@@ -39,12 +39,14 @@ def read_table(
     try:
         with path.open(encoding=encoding) as file, warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # its only sign that it cut lines short
-            first = next((line for number, line in enumerate(file) if number >= skip and line.strip()), "")
+            skip, first = next(((i, line) for i, line in enumerate(file) if i >= skip and line.strip()), (skip, ""))
             delimiter = delimiter or max(",;\t|".replace(decimal, ""), key=first.count)
             file.seek(0)
             options: dict[str, Any] = {"sep": {" ": r"\s+", r"\t": "\t"}.get(delimiter, delimiter), "skiprows": skip}
             options |= {"header": None if header is False else 0, "index_col": False, "skipinitialspace": True}
-            table = pd.read_csv(file, decimal=decimal, low_memory=False, **options)
+            # With one column, a blank line is a missing value, and in a sequence its place matters.
+            one_column = not re.search(r"\s" if delimiter == " " else re.escape(options["sep"]), first.strip("\r\n"))
+            table = pd.read_csv(file, skip_blank_lines=not one_column, decimal=decimal, low_memory=False, **options)
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"Cannot read {path} as {encoding} text ({error}). Give its encoding, such as cp1252."
@@ -55,6 +57,7 @@ def read_table(
         raise ValueError(f"The lines of {path} have more fields than its header. {remedy}") from None
     except pd.errors.ParserError as error:
         raise ValueError(f"Cannot read {path}: {str(error).rpartition('error: ')[2].strip()}. {remedy}") from None
+    table = table.loc[: table.last_valid_index()] if one_column else table
     table.columns = [str(name).strip() for name in table.columns]
     if header is None and all(re.fullmatch(r"[-+\d.,eE]*\d|Unnamed: \d+", name) for name in table.columns):
         raise ValueError(

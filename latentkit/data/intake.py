@@ -9,7 +9,7 @@ from latentkit.checks import counted
 from latentkit.data.buffers import WIDE, allocate, buffered, edges_of, pad, slabs
 from latentkit.data.conditions import Conditions
 from latentkit.data.dataset import Dataset, Origin, spare_rows
-from latentkit.data.schema import Alphabet, Labels, Schema, encode, factorise
+from latentkit.data.schema import Alphabet, Labels, Schema, Symbol, as_symbol, encode, factorise
 from latentkit.data.tables import Source, as_numbers
 
 
@@ -19,6 +19,7 @@ class Groups(NamedTuple):
     lengths: np.ndarray
     codes: np.ndarray | None = None  # a group a row, -1 for none; None when the groups simply follow one another
     column: str | None = None  # that holds the ids
+    ids: list[Symbol] | None = None
 
     def of_rows(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.lengths)), self.lengths) if self.codes is None else self.codes
@@ -29,10 +30,12 @@ def as_groups(source: Source, groups: Any, lengths: Any) -> Groups | None:
     if sum(given is not None for given in (groups, lengths, listed)) > 1:
         raise ValueError("Give the sequences in one way only: as a list, by groups or by lengths.")
     if groups is not None:
+        if isinstance(groups, list | tuple) and len(groups) < n and all(map(source.column_of, groups)):
+            raise ValueError(f"groups takes one column, got {groups!r}. Join them into one id.")
         codes, ids = factorise(source.per_row("groups", groups, numeric=False))
         together = codes[0] == 0 and (codes[1:] >= codes[:-1]).all()
         sizes = np.bincount(codes + 1, minlength=len(ids) + 1)[1:]
-        return Groups(sizes, None if together else codes, source.column_of(groups))
+        return Groups(sizes, None if together else codes, source.column_of(groups), ids)
     if lengths is not None:
         lengths = np.atleast_1d(as_numbers(lengths, "lengths"))
         if lengths.ndim > 1 or not ((lengths >= 1) & (lengths == np.floor(lengths))).all():
@@ -47,6 +50,11 @@ def as_weights(source: Source, weights: Any, groups: Groups | None) -> np.ndarra
     """A weight a row, from one a row or one a group."""
     if groups is None:
         return source.per_row("weights", weights)
+    if groups.ids is not None and hasattr(weights, "items") and len(weights) == len(groups.ids) < source.shape[0]:
+        by_id = {as_symbol(key): value for key, value in weights.items()}  # a dict, or a series with an index
+        for name in [name for name in groups.ids if name not in by_id][:1]:
+            raise ValueError(f"weights is keyed by group, and has no entry for {name!r}.")
+        weights = [by_id[name] for name in groups.ids]
     weights = np.atleast_1d(source.values("weights", weights))
     if weights.shape == source.shape[:1]:
         return weights

@@ -33,6 +33,10 @@ class Covariance:
         if (least := np.linalg.eigvalsh(correlations)[0]) < -1e-8:
             raise ValueError(f"No data has this matrix: as correlations, it has the negative eigenvalue {least:.3g}.")
 
+    @property
+    def weights(self) -> np.ndarray:
+        return np.full(2 * len(self.means), self.n / (2 * len(self.means)))
+
     def source(self, columns: Any) -> Source:
         import pandas as pd
 

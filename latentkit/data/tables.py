@@ -153,12 +153,13 @@ def _joined(data: Any) -> tuple[Any, np.ndarray | None]:
     if not lengths.all():
         raise ValueError(f"Sequence {lengths.argmin()} is empty.")
     if all(map(is_table, data)):
-        import narwhals as nw
+        import pandas as pd
 
         tables = [_frame(item) for item in data]
         tables = [t.rename({t.columns[0]: tables[0].columns[0]}) if np.ndim(data[0]) == 1 else t for t in tables]
         _refuse_unlike([sorted(map(str, table.columns)) for table in tables], "the columns")
-        return nw.concat([table[:, tables[0].columns] for table in tables]).to_native(), lengths
+        joined = {name: np.concatenate([t.get_column(name).to_numpy() for t in tables]) for name in tables[0].columns}
+        return pd.DataFrame(joined, copy=False), lengths
     arrays = [_array(item, f"Sequence {i}") for i, item in enumerate(data)]
     arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
     _refuse_unlike([array.shape[1:] for array in arrays], "rows of shape")

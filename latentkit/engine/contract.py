@@ -215,6 +215,10 @@ class Model(Part):
         """The model as the distribution within each component of another."""
         raise ValueError(f"{type(self).__name__} cannot serve as a family. Pass one, such as lk.Gaussian().")
 
+    def borrowed(self, other: "Model", estimates: Estimates) -> Estimates:
+        """The estimates of another model, as a start for this one."""
+        return estimates
+
     def specialise(self, params: Params) -> Self:
         """The model to compile for these parameters and all that EM makes of them."""
         return self

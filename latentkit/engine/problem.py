@@ -74,10 +74,7 @@ class Problem:
             )
         self.capacity = capacity or self.n_components
         self._prepared = self.model.shared() if shared else self.model
-        if isinstance(self.model, Discrete):
-            template = self.model.blank(_sample(data), self.capacity)
-        else:
-            template = self._init(0)
+        template = self.model.blank(_sample(data), self.capacity) if isinstance(self.model, Discrete) else self._init(0)
         self.layout = Layout.of(template)
         self.cost = Cost.of(model, self.layout.size, self.capacity)
         self.block = self.cost.block(data)

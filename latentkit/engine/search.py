@@ -17,6 +17,7 @@ from latentkit.engine.contract import Discrete, Units
 from latentkit.engine.loop import Status
 from latentkit.engine.moves import Move, Moves
 from latentkit.engine.problem import Problem, Run, Score, Start
+from latentkit.engine.rows import Rows
 from latentkit.engine.runtime import parallel_map
 from latentkit.engine.starts import (
     VARIED,
@@ -62,6 +63,7 @@ STRETCH = 128  # rows; longer sequences are sampled in stretches
 LEAST_UNITS = 8  # in a sample
 QUICK = Effort(3, 10, 1)
 NO_POINTS = Points(np.zeros((1, 1)), np.ones(1), False)
+ORDERED = Effort(6, 10, 2)  # the least where transitions are forbidden, which makes many more optima
 PATIENT = Effort(4, 300, 0)  # for gradient steps, of which a few say nothing
 
 
@@ -109,6 +111,7 @@ class Search:
         effort = (
             QUICK if quick else Effort.of(min(32 * (600 / self.problem.data.n) ** 0.7, 0.005 / self.sample.seconds))
         )
+        effort = effort if self.pattern is None else max(effort, ORDERED)
         effort = PATIENT if self.problem.model.gain_a_row else effort
         discrete = isinstance(self.problem.model, Discrete)
         single = n_starts == 1 or (discrete and self.problem.n_components == 1)
@@ -183,6 +186,16 @@ class Search:
         self.n_moves += 1
         return from_labels(self.problem, move.labels, lambda: points, x, move.removed)
 
+    def _renumbered(self, rows: Rows, move: Move, pattern: np.ndarray) -> Start:
+        """Where transitions are forbidden, a state that is moved needs a new place among the others."""
+        self.n_moves += 1
+        if np.tril(pattern, -1).any():
+            labels = np.where(np.isin(rows.label, move.removed), rows.runner_up, rows.label)
+            labels = arranged(np.where(move.labels >= 0, move.labels, labels), self.points, pattern)
+        else:
+            labels = self.points.segments.moved(rows.label, len(pattern), self.rng)
+        return from_labels(self.problem, labels, lambda: self.points)
+
     def _race(
         self, problem: Problem, starts: Sequence[Start], effort: Effort, best: Run | None, n: float | None = None
     ) -> list[Run]:
@@ -232,7 +245,10 @@ class Search:
                 [] if failures else [moves.guided(at_once), moves.guided(max(1, at_once // 4), skip=at_once == 1)]
             )
             proposals += [moves.random(self.rng) for _ in range(effort.width - len(proposals) - (at_once > 4))]
-            starts = [self._moved(base.x, move, self.points) for move in proposals]
+            if self.pattern is None:
+                starts = [self._moved(base.x, move, self.points) for move in proposals]
+            else:
+                starts = [self._renumbered(moves.rows, move, self.pattern) for move in proposals]
             found = self._race(self.sample, starts, effort, best)
             if found and (best is None or found[0].objective > best.objective + self.gap):
                 leaders, failures, moves = [found[0], *leaders], 0, None

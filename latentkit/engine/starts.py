@@ -12,6 +12,7 @@ from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Discrete, Model
 from latentkit.engine.problem import Problem, Start
 from latentkit.engine.rules import Edit, Posterior
+from latentkit.engine.segments import Segments
 
 LARGEST_TREE = 2048  # rows; a tree needs all their distances
 MOST_SWAPPED = 12  # components; past this, trying all swaps costs more than a run
@@ -37,6 +38,10 @@ class Points:
         points = cls(np.hstack([x, *inputs]) if inputs else x, data.weights, model.euclidean, lengths)
         points.n_inputs = sum(each.shape[1] for each in inputs)
         return points
+
+    @cached_property
+    def segments(self) -> Segments:
+        return Segments(self.standardised, self.weights, self.lengths)
 
     def off_a_line(self, rng: np.random.Generator, among: np.ndarray | None = None) -> np.ndarray:
         """Each row's squared distance from the regression through a few random rows."""
@@ -158,6 +163,11 @@ def _segments(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
     return np.searchsorted(rng.dirichlet(np.full(k, 8.0)).cumsum()[:-1], points.times)
 
 
+def _changes(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
+    """Binary segmentation (Scott and Knott, 1974): cut at the clearest change, again and again."""
+    return points.segments.split(np.zeros(len(points.weights), int), k, rng, daring=0.05)
+
+
 def _lines(points: Points, k: int, rng: np.random.Generator) -> np.ndarray:
     """Rows go to the nearest of K lines, each the best of a few through rows that the earlier lines fit badly."""
     if not points.n_inputs:
@@ -192,6 +202,7 @@ STARTS: dict[str, Callable[[Points, int, np.random.Generator], np.ndarray]] = {
     "random-labels": _random_labels,
     "smoothed": _smoothed,
     "segments": _segments,
+    "changes": _changes,
     "lines": _lines,
     "covariates": _by_inputs,
     **{method: partial(_hierarchical, method) for method in hierarchy.METHODS},
@@ -201,7 +212,7 @@ STARTS: dict[str, Callable[[Points, int, np.random.Generator], np.ndarray]] = {
 VARIED = ("kmeans", "whitened", "kmeans", "kmeans++", "random", "random-labels", "whitened", "random")
 VARIED_IN_TIME = ("kmeans", "smoothed", "kmeans", "whitened", "smoothed", "random", "random-labels", "segments")
 VARIED_WITH_INPUTS = ("kmeans", "random-labels", "lines", "covariates", "whitened", "lines", "random", "smoothed")
-VARIED_IN_ORDER = ("kmeans", "segments", "smoothed", "segments", "kmeans++", "random")
+VARIED_IN_ORDER = ("changes", "kmeans", "segments", "smoothed", "changes", "segments", "kmeans++", "random")
 
 
 def partition(kind: str, points: Points, k: int, rng: np.random.Generator) -> np.ndarray:

@@ -79,7 +79,8 @@ class FactorAnalyser(Family):
     def prepare(self, summary: Summary) -> Self:
         if self.n_factors > summary.n_rows - 2:
             raise ValueError(
-                f"{counted(self.n_factors, 'factor')} would leave no noise in {summary.n_rows} rows. The limit is {max(summary.n_rows - 2, 0)}."
+                f"{counted(self.n_factors, 'factor')} would leave no noise in {summary.n_rows} rows. "
+                f"The limit is {max(summary.n_rows - 2, 0)}."
             )
         if not self.isotropic or not summary.spreads.any():
             requirements.check_variation("factor analysis", summary)
@@ -150,9 +151,7 @@ class FactorAnalyser(Family):
         floors = jnp.maximum(floors, jnp.reshape(self.floors, (1, -1)))
         cautious = self._pooled(left - (change**2).sum(axis=1))
         free = self._pooled(jnp.maximum(1 - (regression * params.loadings).sum(axis=1), 1e-9))
-        bold = jnp.clip(
-            cautious + (self._pooled(left) - params.noise) * (1 / free**2 - 1) * BOLD, cautious / 8, 8 * cautious
-        )
+        bold = jnp.clip(cautious + (self._pooled(left) - params.noise) * (1 / free**2 - 1), cautious / 8, 8 * cautious)
         means = params.means + e + matmul(z[:, None], params.loadings)[:, 0]
         new = FactorParams(means, loadings, jnp.maximum(bold, floors), jnp.maximum(cautious, floors))
         return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(mass > 0, range(1, a.ndim)), a, b), new, params)
@@ -234,8 +233,3 @@ class FactorAnalyser(Family):
 
     def column_axes(self) -> dict[str, tuple[int, ...]]:
         return {"means": (1,), "loadings": (1,), "noise": (1,)}
-
-
-import os
-
-BOLD = float(os.environ.get("BOLD", 1))

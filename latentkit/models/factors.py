@@ -64,6 +64,8 @@ class FactorAnalysis(Wrapper, Model):
         return replace(self, rotation=None)  # so that all rotations share programs
 
     def condense(self, data: Dataset) -> Dataset:
+        if data.n == data.x.shape[1] > 2 and np.allclose(data.x, data.x.T, rtol=1e-6, atol=0):
+            raise ValueError("The data is a symmetric matrix. If it holds covariances, pass lk.Covariance(matrix, n).")
         return data.same_moments or data
 
     def tolerance(self, n: float, n_columns: int) -> float:
@@ -133,6 +135,7 @@ class FactorAnalysis(Wrapper, Model):
         means, loadings, noise, _ = (np.asarray(values)[0] for values in params.family)
         pattern, correlations = rotations.rotated(loadings.T, noise, self.rotation, self.family.isotropic)
         oblique = {"factor_correlations": correlations} if self.rotation in rotations.OBLIQUE else {}
+        means = np.where(np.abs(means) < 1e-14 * np.sqrt(noise + (loadings**2).sum(axis=0)), 0, means)  # rounding
         return {"means": means, "loadings": pattern, "noise": noise, **oblique}
 
     def from_estimates(self, estimates: Mapping[str, Any], like: AnalysisParams) -> AnalysisParams:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentkit.checks import estimate, one_of, sentences
+from latentkit.checks import estimate, listed, one_of, sentences
 from latentkit.engine.batch import Batch
 from latentkit.engine.chains.contract import Chain, ChainStats
 from latentkit.engine.chains.sweeps import Potentials
-from latentkit.engine.contract import Estimates, Params, Stats, replace
+from latentkit.engine.contract import Estimates, Model, Params, Stats, replace
 from latentkit.families import simplex
 from latentkit.families.regression.gates import Gate
 from latentkit.families.wrapper import weighted_scales
@@ -62,7 +62,8 @@ class HMM(Gated, Chain):
             markov.refuse_reducible(pattern)
 
     def __repr__(self) -> str:
-        allowed = repr(self.allowed) if isinstance(self.allowed, str) else "[...]"
+        rows = ("".join(str(int(cell)) for cell in row) for row in self.allowed or ())
+        allowed = repr(self.allowed) if isinstance(self.allowed, str) else f"[{listed(rows, 8)}]"
         options = f", allowed={allowed}" * (self.allowed is not None) + ", initial='stationary'" * self._stationary
         return f"HMM({self.family!r}, {self.n_components}{options}{f', gate={self.gate!r}' * bool(self.gate)})"
 
@@ -79,6 +80,18 @@ class HMM(Gated, Chain):
         return replace(
             self, dense=bool(least**2 > 1e-100) and self.gate is None, allowed=None
         )  # the parameters hold the pattern
+
+    def borrowed(self, other: Model, estimates: Estimates) -> Estimates:
+        """A move that only the other model forbids must start above zero."""
+        if not isinstance(other, HMM) or other.n_components != self.n_components or "transitions" not in estimates:
+            return estimates
+        ours, theirs = (markov.as_pattern(model.allowed, self.n_components) for model in (self, other))
+        opened = np.where(ours & ~theirs, 0.05 / self.n_components, estimates["transitions"])
+        return (
+            {**estimates, "transitions": opened / opened.sum(axis=1, keepdims=True)}
+            if (ours & ~theirs).any()
+            else estimates
+        )
 
     def blank(self, batch: Batch, capacity: int) -> HMMParams:
         k = self.n_components
@@ -149,7 +162,11 @@ class HMM(Gated, Chain):
 
     def remark(self, params: HMMParams) -> str | None:
         gates = [self.gate.remark(own) for own in _unstacked(params.gate)] if self.gate else []
-        return sentences(self.family.remark(params.family), *gates)
+        held = (
+            not np.all(params.initial)
+            or ((params.transitions != 0) != markov.as_pattern(self.allowed, self.n_components)).any()
+        )
+        return sentences(self.family.remark(params.family), *gates, "The zeros of init were held." if held else None)
 
     def pattern(self, params: HMMParams) -> np.ndarray | None:
         allowed = np.asarray(params.transitions) != 0

@@ -148,5 +148,8 @@ class Judge:
             scores = parallel_map(
                 add, [(fit, *split[data], score) for (fit, data), score in zip(fits, scores, strict=True)]
             )
-        impossible = Score(None, "A held-out row has no finite log density.")
+        impossible = Score(
+            None,
+            "A held-out row has no probability, as when a symbol occurs in only one fold. Use bic, or merge rare symbols.",
+        )
         return [score if score.value is None or possible(score.value) else impossible for score in scores]

@@ -29,7 +29,6 @@ def select(
     all are in the table. A candidate that cannot be fitted or scored, or whose fit is unsound, keeps its row and its
     reason, and cannot win while a sound one exists.
     """
-    options = Options.of(keywords)
     names = list(criterion) if isinstance(criterion, list | tuple) and criterion else [criterion]
     criteria = [one_of("criterion", name, CRITERIA) for name in names]
     if not isinstance(models, Iterable):
@@ -39,6 +38,7 @@ def select(
         raise ValueError(f"select takes 1 to {MAX_CANDIDATES:,} models, got {'more' if models else 'none'}.")
     for model in models:
         check_model(model)
+    options = Options.of(keywords, models)
     judge = Judge(models, options.datasets(models, data), options, isinstance(data, Covariance))
     for name in criteria:
         judge.check(name)

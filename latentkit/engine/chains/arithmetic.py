@@ -51,7 +51,7 @@ class Arithmetic(ABC):
         return self.total(self.times(matrix, values[:, None]))
 
     def pairs(self, before: Float[Array, "k n"], matrix: Array, after: Float[Array, "k n"], weights: Array) -> Array:
-        """The weighted terms before[i] matrix[i, j] after[j], as plain numbers: by row if the matrix is, else summed."""
+        """Weighted before[i] matrix[i, j] after[j], as plain numbers: by row if the matrix is, else summed."""
         terms = self.times(self.times(before[:, None], jnp.atleast_3d(matrix)), after[None])
         terms = self.plain(jnp.minimum(terms, self.one)) * weights[None, None]
         return terms if matrix.ndim == 3 else terms.sum(axis=2)

@@ -164,7 +164,7 @@ class LogisticRegression(_Generalised):
         bound, alphabet = super().bind(schema), schema.alphabets[0]
         if alphabet and not 2 <= len(alphabet) <= MAX_CLASSES:
             raise ValueError(
-                f"LogisticRegression needs 2 to {MAX_CLASSES} classes, and column {schema.name(0)} has {len(alphabet)}. "
+                f"LogisticRegression needs 2 to {MAX_CLASSES} classes, and {schema.name(0)} has {len(alphabet)}. "
                 "For counts of successes, pass extras={'trials': ...}."
             )
         return replace(bound, alphabet=alphabet)

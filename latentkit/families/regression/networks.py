@@ -101,7 +101,7 @@ class GateParams(NamedTuple):
 
 
 class NetworkGate(_Network, Gate):
-    """A gate whose logits come from `network`, which gives one for each component. `optimiser` is Adam(0.01) by default."""
+    """A gate whose logits come from `network`, one for each component. `optimiser` is Adam(0.01) by default."""
 
     def init(self, n_components: int, capacity: int) -> GateParams:
         self._check(n_components, "component")

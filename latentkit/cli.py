@@ -90,8 +90,8 @@ def fit(
         trials: A column with the number of trials behind a bernoulli target's counts.
         offset: A column with the log of a poisson target's exposure.
         groups: A column that tells sequences apart. Without it, an HMM takes the file as one sequence.
-        components: The numbers of components to try: 3, a range such as 1:9 (the default; 1:5 for all but plain mixtures
-            and K-means), or 2,4,8.
+        components: The numbers to try: 3, a list 2,4,8 or a range. By default 1:9 for plain mixtures and K-means,
+            and otherwise 1:5.
         covariance: The structures to try: full, tied, diag, spherical or three-letter codes. By default all 14 for a
             Gaussian mixture, and otherwise full.
         df: The degrees of freedom of student-t. By default they are estimated.

@@ -37,7 +37,9 @@ def test_one_linear_component_is_least_squares():
     y = DESIGN @ RNG.normal(size=(3, 2)) + RNG.multivariate_normal([0, 0], [[1, 0.5], [0.5, 2]], 600)
     fit, best = one(lk.LinearRegression(), y), np.linalg.lstsq(DESIGN, y)[0]
     covariance = np.cov((y - DESIGN @ best).T, bias=True)
-    assert_same_estimates(fit.estimates, {"coefficients": best.T[None], "covariances": covariance[None]}, 1e-10)
+    assert_same_estimates(
+        fit.estimates, {"proportions": np.ones(1), "coefficients": best.T[None], "covariances": covariance[None]}, 1e-10
+    )
     assert fit.log_likelihood == pytest.approx(
         stats.multivariate_normal(cov=covariance).logpdf(y - DESIGN @ best).sum()
     )
@@ -116,7 +118,7 @@ def test_weights_are_repeats():
 
 def test_a_newton_step_that_overshoots_is_shortened():
     y = RNG.binomial(1, expit(DESIGN @ [0, 0.5, 0]))
-    model, init = lk.Mixture(lk.LogisticRegression(), 1), {"proportions": [1], "coefficients": [[4, -9, 6]]}
+    model, init = lk.Mixture(lk.LogisticRegression(), 1), {"proportions": [1], "coefficients": [[3, 0, 0]]}
     fit = lk.fit(model, y, covariates=U, init=init, algorithm=lk.EM())
     assert (np.diff(fit.history) > -1e-10).all() and (np.diff(fit.history)[:6] == 0).any()
     assert fit.log_likelihood == pytest.approx(one(lk.LogisticRegression(), y).log_likelihood, abs=1e-7)

@@ -8,12 +8,17 @@ from importlib import metadata
 import chains
 import classes
 import clustering
+import conditional
 import mixtures
 from measure import installed
 
 from latentkit.engine.runtime import N_THREADS
 
-SECTIONS = {section.__name__: section for part in (mixtures, clustering, chains, classes) for section in part.SECTIONS}
+SECTIONS = {
+    section.__name__: section
+    for part in (mixtures, clustering, chains, classes, conditional)
+    for section in part.SECTIONS
+}
 PACKAGES = {
     "jax": "jax",
     "numpy": "numpy",

@@ -191,7 +191,7 @@ class Dataset:
         if self.n <= 2 * d:
             return None
         means, covariance = moments(self.x, None if self.weights_buffer is None else self.weights)
-        constant = self.summary.gaps == 0  # which rounding must not disguise
+        constant = self.summary.constant  # which rounding must not disguise
         rows = np.where(constant, self.x[0], matching_rows(means, covariance))
         weights = buffered(np.full(2 * d, self.total_weight / (2 * d)), float, span(d))
         return Dataset(buffered(rows, float, span(d), d >= WIDE), weights, 2 * d, self.schema)

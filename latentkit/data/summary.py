@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from latentkit.checks import listed
+from latentkit.data.buffers import slabs
 from latentkit.data.conditions import Conditions
 from latentkit.data.schema import Schema
 
@@ -57,9 +58,20 @@ class Summary:
         return gaps
 
     @cached_property
+    def constant(self) -> np.ndarray:
+        return self.spreads == 0
+
+    @cached_property
     def spreads(self) -> np.ndarray:
         """Each column's standard deviation in the sample; positive unless the column is constant."""
-        return np.maximum(self.sample.std(axis=0), self.gaps / np.sqrt(self.n_rows))
+        first, second = np.zeros((2, self.n_columns))
+        for slab in slabs(*self.sample.shape):
+            offsets = self.sample[slab] - self.sample[0]
+            first, second = first + offsets.sum(axis=0), second + np.einsum("nd,nd->d", offsets, offsets)
+        spreads = np.sqrt(np.maximum(second / len(self.sample) - (first / len(self.sample)) ** 2, 0))
+        for column in np.flatnonzero(spreads == 0):
+            spreads[column] = np.ptp(self.x[:, column]) / np.sqrt(self.n_rows)
+        return spreads
 
     def distinct_rows(self, enough: int) -> int:
         """The number of distinct rows, counted no further than `enough`."""

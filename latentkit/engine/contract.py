@@ -36,6 +36,7 @@ class Collapse(NamedTuple):
 
     component: int
     cause: str  # completes "component 2 ..."
+    decisive: bool = False  # whether most rows really are tied there, so that no other fit describes the data
 
 
 class Moments(NamedTuple):

@@ -13,7 +13,7 @@ from latentkit.data.dataset import Dataset
 from latentkit.engine import loop, rows
 from latentkit.engine.algorithms import Algorithm
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Discrete, Model, Params, replace
+from latentkit.engine.contract import Collapse, Discrete, Model, Params, replace
 from latentkit.engine.loop import Gauges, Limits, Setup, State, Status
 from latentkit.engine.rules import Rule
 from latentkit.engine.runtime import N_THREADS, compiled, parallel_map, stop_if_cancelled
@@ -195,6 +195,9 @@ def _fixed_size_batch(data: Dataset) -> Batch:
     sample = data if data.n <= size else data.take(data.draw(np.random.default_rng(0), size))
     n = sample.n if sample.edges is None else int(sample.edges[sample.edges <= size][-1])
     picks, real = np.arange(size) % n, np.arange(size) < n
+    if sample.edges is None and n % 256 and size == 256:  # the buffer is padded that far already
+        rows = sample.condition_buffers.map(lambda values: values[:size])._asdict()
+        return Batch.of(sample.x_buffer[:size], sample.weights[picks] * real, **rows)
     groups = (
         None if sample.edges is None else np.where(real, sample.groups_buffer[picks], np.arange(size, dtype=np.int32))
     )
@@ -211,7 +214,7 @@ class Run:
         memory = jax.tree.map(np.asarray, problem.algorithm.init(start.x))
         self._state = State(start.x, start.x, start.x, (None, None), memory, np.array(self.gauges, np.float64))
         self._evaluated = False
-        self._sound: dict[tuple[int, float | None], bool] = {}
+        self._collapses: dict[tuple[int, float | None], Collapse | None] = {}
 
     @property
     def x(self) -> np.ndarray:
@@ -231,13 +234,14 @@ class Run:
 
     def sound(self, n: float | None = None) -> bool:
         """Whether the run has neither failed nor collapsed, judged as a fit to `n` rows."""
-        problem = self.problem
-        if self.status in (Status.DECREASED, Status.NON_FINITE):
-            return False
-        if (self.passes, n) not in self._sound:
-            collapse = problem.model.collapse(problem.params(self.x), n or problem.data.n_effective, problem.summary)
-            self._sound[self.passes, n] = collapse is None
-        return self._sound[self.passes, n]
+        return self.status not in (Status.DECREASED, Status.NON_FINITE) and self.collapse(n) is None
+
+    def collapse(self, n: float | None = None) -> Collapse | None:
+        problem, key = self.problem, (self.passes, n)
+        if key not in self._collapses:
+            rows = n or problem.data.n_effective
+            self._collapses[key] = problem.model.collapse(problem.params(self.x), rows, problem.summary)
+        return self._collapses[key]
 
     def _settled(self, limits: np.ndarray) -> Start:
         """The start, after all but the last of the generalised M-steps that its labels take."""

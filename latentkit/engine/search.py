@@ -4,6 +4,7 @@ Large data is searched on a sample. The rows that the answer fits worst are then
 group that the sample missed is still found.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -114,23 +115,31 @@ class Search:
         effort = effort if self.pattern is None else max(effort, ORDERED)
         effort = PATIENT if self.problem.model.gain_a_row else effort
         discrete = isinstance(self.problem.model, Discrete)
+        asked = n_starts is not None
         single = n_starts == 1 or (discrete and self.problem.n_components == 1)
         n_starts = 1 if single or kind in hierarchy.METHODS else n_starts or effort.width
         varied = VARIED_WITH_INPUTS if self.points.n_inputs else VARIED_IN_TIME if self.in_time else VARIED
         varied = varied if self.pattern is None else VARIED_IN_ORDER
         kinds = varied if kind is None else (kind,)
-        starts = [self._start(kinds[i % len(kinds)]) for i in range(n_starts)]
+        starts = (self._start(kinds[i % len(kinds)]) for i in range(n_starts))
         if single:
-            start = (
-                starts[0]
-                if self.drawn is None
-                else Start(Run(self.sample, starts[0]).advance(0, 0).x, seed=starts[0].seed)
-            )
+            start = next(starts)
+            if self.drawn is not None:
+                start = Start(Run(self.sample, start).advance(0, 0).x, seed=start.seed)
             return Found(finish(Run(self.problem, start), None), SearchReport(1, 1, n_rows=self.sample.data.n))
 
-        leaders = self._race(self.sample, starts, effort, None)
-        from_starts, gap = list(self.runs), max(self.gap, 0.05)
+        # With no components to arrange, a few starts that agree settle the matter.
+        first, gap = n_starts if discrete or asked else max(2, n_starts // 5), max(self.gap, 0.05)
+        leaders = self._race(self.sample, list(itertools.islice(starts, first)), effort, None)
+        if first < n_starts and not (leaders and np.ptp([run.objective for run in self.runs]) < gap):
+            more = self._race(self.sample, list(starts), effort, None)
+            leaders = sorted(leaders + more, key=lambda run: -run.objective)
+        from_starts, n_starts = list(self.runs), len(self.runs)
         unanimous = self.drawn and n_starts > 2 and np.ptp([run.objective for run in from_starts]) < gap
+        top = max(from_starts, key=lambda run: run.objective)
+        if np.isfinite(top.objective) and (collapse := top.collapse()) and collapse.decisive:
+            best = finish(top if top.problem is self.problem else Run(self.problem, Start(top.x)), None)
+            return Found(best, SearchReport(n_starts, 1, n_rows=self.sample.data.n))
         if discrete and not (unanimous and leaders):
             leaders = self._improve(leaders, effort, 10 if self.drawn else 8 + self.problem.n_components)
         tried = []

@@ -77,9 +77,9 @@ class Cost(NamedTuple):
         d = data.x.shape[1]
         width = self.n_values / self.n_components / 2 + 2 * self.n_components
         # Products with d x d matrices need long blocks; without them, very wide rows do better in short ones.
-        least = 32 if d > 256 and width < 4 * d else 256
+        least = 32 if d > 256 and width < 64 * d else 256
         small = self.slight(data.n)
-        rows = 256 if small else min(max(2 ** int(math.log2(max(1, 2**16 / (width + 2 * d)))), least), MAX_BLOCK)
+        rows = least if small else min(max(2 ** int(math.log2(max(1, 2**16 / (width + 2 * d)))), least), MAX_BLOCK)
         return Block(rows if data.edges is None else max(rows, power_of_two(data.lengths.max())), small)
 
 

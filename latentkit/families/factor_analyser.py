@@ -93,11 +93,11 @@ class FactorAnalyser(Family):
         """Loadings of zero would stay zero, so they point in fixed, arbitrary directions."""
         means = column_means(batch, batch.x, n_components)
         variances = column_means(batch, (batch.x - means[:1]) ** 2, n_components)
-        variances = variances + (self._pooled(variances) - variances)
+        variances = variances + (self.pooled(variances) - variances)
         directions = np.random.default_rng(0).standard_normal((1, self.n_factors, batch.x.shape[1]))
         return FactorParams(means, 0.3 * directions * variances[:, None] ** 0.5, variances, variances)
 
-    def _pooled(self, values: Any) -> Any:
+    def pooled(self, values: Any) -> Any:
         return values * 0 + values.mean(axis=1, keepdims=True) if self.isotropic else values
 
     def _factorised(self, params: FactorParams) -> tuple[Float[Array, "k q q"], Float[Array, "k q d"]]:
@@ -118,7 +118,7 @@ class FactorAnalyser(Family):
         constant = (
             log(jnp.diagonal(root, axis1=1, axis2=2)).sum(axis=1) - log(2 * math.pi * params.noise).sum(axis=1) / 2
         )
-        squared = (scores**2).sum(axis=2) + (errors**2 * (1 / params.noise)[:, None]).sum(axis=2)
+        squared = (scores**2).sum(axis=2) + matmul(errors**2, (1 / params.noise)[:, :, None])[:, :, 0]
         return (constant[:, None] - squared / 2).astype(jnp.result_type(batch.x))
 
     def statistics(self, params: FactorParams, batch: Batch, resp: Float[Array, "k n"]) -> FactorStats:
@@ -127,7 +127,7 @@ class FactorAnalyser(Family):
         own, cross, squares = (
             matmul(weighted, scores),
             matmul(weighted, errors),
-            (resp[:, :, None] * errors**2).sum(axis=1),
+            matmul(resp[:, None], errors**2)[:, 0],
         )
         return FactorStats(resp.sum(axis=1), own[:, 0], cross[:, 0], own[:, 1:], cross[:, 1:], squares)
 
@@ -141,17 +141,18 @@ class FactorAnalyser(Family):
         z, e, scatter, cross, squares = (divide(v, jnp.expand_dims(mass, range(1, v.ndim)), 0) for v in stats[1:])
         spread = matmul(root.mT, root)
         blur = matmul(spread, loadings)  # what the factors' uncertainty adds to the residuals
-        half = whiten(scatter - z[:, :, None] * z[:, None] + spread)
+        second = scatter - z[:, :, None] * z[:, None] + spread
+        half = whiten(second)
         change = matmul(half, cross - z[:, :, None] * e[:, None] - blur)
         left = squares - e**2 + (blur * loadings).sum(axis=1)
-        loadings = lax.linalg.triangular_solve(half, loadings, left_side=True, lower=True, transpose_a=True) + change
+        loadings = matmul(matmul(half, second), loadings) + change
 
-        variances = self._pooled((loadings**2).sum(axis=1) + left)
+        variances = self.pooled((loadings**2).sum(axis=1) + left)
         floors = jnp.minimum((LEAST_SHARE**2 if self.isotropic else LEAST_SHARE) * variances, params.noise)
         floors = jnp.maximum(floors, jnp.reshape(self.floors, (1, -1)))
-        cautious = self._pooled(left - (change**2).sum(axis=1))
-        free = self._pooled(jnp.maximum(1 - (regression * params.loadings).sum(axis=1), 1e-9))
-        bold = jnp.clip(cautious + (self._pooled(left) - params.noise) * (1 / free**2 - 1), cautious / 8, 8 * cautious)
+        cautious = self.pooled(left - (change**2).sum(axis=1))
+        free = self.pooled(jnp.maximum(1 - (regression * params.loadings).sum(axis=1), 1e-9))
+        bold = jnp.clip(cautious + (self.pooled(left) - params.noise) * (1 / free**2 - 1), cautious / 8, 8 * cautious)
         means = params.means + e + matmul(z[:, None], params.loadings)[:, 0]
         new = FactorParams(means, loadings, jnp.maximum(bold, floors), jnp.maximum(cautious, floors))
         return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(mass > 0, range(1, a.ndim)), a, b), new, params)
@@ -173,7 +174,7 @@ class FactorAnalyser(Family):
 
     def heywood(self, params: FactorParams) -> np.ndarray:
         """Components by columns: whether the noise is at its floor."""
-        variances = self._pooled(self.moments(params, None).variances)
+        variances = self.pooled(self.moments(params, None).variances)
         return params.noise < 3 * (LEAST_SHARE**2 if self.isotropic else LEAST_SHARE) * variances
 
     def remark(self, params: FactorParams) -> str | None:

@@ -74,17 +74,25 @@ class FactorAnalysis(Wrapper, Model):
 
     def init(self, key: PRNGKeyArray, batch: Batch) -> AnalysisParams:
         """The leading directions for random shares of noise, by two power iterations from random ones."""
-        blank, keys = self.family.init(batch, 1), jax.random.split(key)
-        shares = jax.random.uniform(keys[0], blank.noise.shape, np.float32, 0.1, 1)
-        noise = blank.noise * (0.5 if self.family.isotropic else shares)
-        rows = (batch.x - blank.means) * jax.lax.rsqrt(noise) * jnp.sqrt(batch.weights / batch.weights.sum())[:, None]
-        scores = jax.random.uniform(keys[1], (self.n_components, len(rows)), np.float32, -1, 1).astype(float)
+        x, weights, keys = jnp.asarray(batch.x, float), batch.weights / batch.weights.sum(), jax.random.split(key)
+        means = matmul(weights[None], x)
+        variances = self.family.pooled((weights[:, None] * (x - means) ** 2).sum(axis=0, keepdims=True))
+        noise = variances * (
+            0.5 if self.family.isotropic else jax.random.uniform(keys[0], means.shape, np.float32, 0.1, 1)
+        )
+
+        def covariances(scores: Float[Array, "q n"]) -> Float[Array, "q d"]:
+            """Of the scores with the columns. Centring the scores spares a copy of the rows."""
+            return matmul((scores - matmul(scores, weights[:, None])) * weights[None], x)
+
+        scores = jax.random.uniform(keys[1], (self.n_components, len(x)), np.float32, -1, 1).astype(float)
         for _ in range(2):
-            scores = matmul(matmul(scores, rows), rows.T)
-            gram = matmul(scores, scores.T)
+            scores = matmul(covariances(scores) / noise, x.T)
+            scores = scores - matmul(scores, weights[:, None])
+            gram = matmul(scores * weights[None], scores.T)
             scores = matmul(whiten((gram + 1e-12 * jnp.trace(gram) * np.eye(len(gram)))[None])[0], scores)
-        loadings = (0.9 * matmul(scores, rows) * jnp.sqrt(noise))[None]
-        return AnalysisParams(FactorParams(blank.means, loadings, noise, noise), jnp.eye(self.n_components))
+        loadings = 0.9 * covariances(scores)[None]
+        return AnalysisParams(FactorParams(means, loadings, noise, noise), jnp.eye(self.n_components))
 
     def e_step(self, params: AnalysisParams, batch: Batch) -> tuple[FactorStats, Scalar]:
         stats = self.family.statistics(params.family, batch, batch.weights[None])

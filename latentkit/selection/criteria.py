@@ -150,6 +150,6 @@ class Judge:
             )
         impossible = Score(
             None,
-            "A held-out row has no probability, as when a symbol occurs in only one fold. Use bic, or merge rare symbols.",
+            "A held-out row has no probability, as when a symbol occurs in only one fold. Use bic instead.",
         )
         return [score if score.value is None or possible(score.value) else impossible for score in scores]

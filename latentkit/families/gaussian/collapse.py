@@ -31,6 +31,9 @@ def find(
         )
 
     shares = mass / mass.sum()
+    if len(mass) > 1 and shares[k := int(mass.argmax())] > 0.5 and (diagonal(covariances)[k] < gaps**2 / 120).all():
+        return Collapse(k, f"sits on tied values: {shares[k]:.0%} of the rows are exactly on it", decisive=True)
+
     resolution = 4 * relative_floor(summary.epsilon) * diagonal(covariances) + (summary.epsilon * means) ** 2
     for k in _thinner(whiteners, resolution):
         columns = summary.names(_columns(_thinnest(whiteners[k], resolution[k]), resolution[k]))

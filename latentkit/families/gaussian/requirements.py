@@ -28,7 +28,7 @@ def check_data(structure: Structure, summary: Summary) -> None:
 def check_variation(family: str, summary: Summary) -> None:
     if summary.n_rows < 2:
         raise ValueError(f"A {family} needs at least 2 rows to have a variance, got 1.")
-    if len(constant := np.flatnonzero(summary.gaps == 0)):
+    if len(constant := np.flatnonzero(summary.constant)):
         raise ValueError(
             f"A {family} needs every column to vary, but {summary.names(constant)} "
             f"{'is' if len(constant) == 1 else 'are'} constant. Leave {'it' if len(constant) == 1 else 'them'} out."
@@ -37,7 +37,7 @@ def check_variation(family: str, summary: Summary) -> None:
 
 def check_scale(summary: Summary) -> None:
     dtype, spreads = summary.x.dtype, summary.spreads
-    if len(minute := np.flatnonzero((summary.gaps > 0) & (spreads < 1e6 * np.sqrt(np.finfo(dtype).tiny)))):
+    if len(minute := np.flatnonzero(~summary.constant & (spreads < 1e6 * np.sqrt(np.finfo(dtype).tiny)))):
         raise ValueError(f"The spread of {summary.names(minute)} is too small to square in {dtype}. Change the units.")
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from latentkit import testing as testing
     from latentkit.data.files import read_table as read_table
     from latentkit.data.moments import Covariance as Covariance
     from latentkit.engine.algorithms import EM as EM
@@ -20,8 +21,11 @@ if TYPE_CHECKING:
     from latentkit.engine.batch import Batch as Batch
     from latentkit.engine.contract import Family as Family
     from latentkit.engine.contract import Model as Model
+    from latentkit.engine.contract import Units as Units
+    from latentkit.engine.solving import solve as solve
     from latentkit.families.bernoulli import Bernoulli as Bernoulli
     from latentkit.families.categorical import Categorical as Categorical
+    from latentkit.families.distribution import Distribution as Distribution
     from latentkit.families.factor_analyser import FactorAnalyser as FactorAnalyser
     from latentkit.families.gamma import Gamma as Gamma
     from latentkit.families.gaussian import COVARIANCES as COVARIANCES
@@ -60,9 +64,11 @@ _MODULES = {
     "data.moments": ["Covariance"],
     "engine.algorithms": ["EM", "Algorithm", "AnnealedEM", "HardEM", "Squarem", "StochasticEM"],
     "engine.batch": ["Batch"],
-    "engine.contract": ["Family", "Model"],
+    "engine.contract": ["Family", "Model", "Units"],
+    "engine.solving": ["solve"],
     "families.bernoulli": ["Bernoulli"],
     "families.categorical": ["Categorical"],
+    "families.distribution": ["Distribution"],
     "families.factor_analyser": ["FactorAnalyser"],
     "families.gamma": ["Gamma"],
     "families.gaussian": ["COVARIANCES", "Gaussian"],
@@ -92,6 +98,8 @@ __all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("latentkit.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'latentkit' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(f"latentkit.{_HOMES[name]}"), name)
@@ -99,4 +107,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "__version__", "testing"]

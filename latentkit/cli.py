@@ -161,8 +161,8 @@ def fit(
     options |= {"weights": weights, "groups": groups, "covariates": covariates or None, "extras": extras or None}
     choice = lk.select(models, data, criterion=_split(criterion) or "bic", init=init, **options)
     if paths:
-        choice.best.save(paths[0])
         tables = [choice.table, *([_predictions(choice.best, source, groups)] if n_obs is None else [])]
+        choice.best.save(paths[0])
         for path, written in zip(paths[1:], tables, strict=True):
             with atomic(path) as stream:
                 written.to_csv(stream, index=False)
@@ -208,7 +208,7 @@ def predict(
     groups = groups or fitted.groups
     given = lk.read_table(file, **asdict(reading or Reading()))
     if fitted.covariates and not columns and not any(name in given for name in fitted.columns or ()):
-        table = _means(fitted, _source(given, []))
+        table = _means(fitted, _source(given, []), groups)
     else:
         used, left_out = _columns(given, columns or fitted.columns, {groups: "groups"}, groups, bool(fitted.alphabets))
         if not used:
@@ -263,10 +263,17 @@ def _numbered(columns: dict[str, Any]) -> "pd.DataFrame":
     return table
 
 
-def _means(fitted: "lk.Fit", source: "TableSource", **keywords: Any) -> "pd.DataFrame":
-    return _numbered(
-        {"mean": fitted.predict_mean(source, **keywords), "variance": fitted.predict_variance(source, **keywords)}
-    )
+def _means(fitted: "lk.Fit", source: "TableSource", groups: str | None) -> "pd.DataFrame":
+    """A row that lacks a covariate has none."""
+    table = source.table.to_native()
+    needed = [*(fitted.covariates or ()), *(name for name in fitted.extras.values() if name in table)]
+    rows = table.index if fitted.in_time else table.index[table.filter(needed).notna().all(axis=1)]
+    known = _source(table.loc[rows], source.names)
+    means = {
+        "mean": fitted.predict_mean(known, groups=groups),
+        "variance": fitted.predict_variance(known, groups=groups),
+    }
+    return _numbered(means).set_index(rows).reindex(table.index).assign(row=table.index + 1)
 
 
 def _predictions(fitted: "lk.Fit", source: "TableSource", groups: str | None) -> "pd.DataFrame":
@@ -284,10 +291,7 @@ def _predictions(fitted: "lk.Fit", source: "TableSource", groups: str | None) ->
             latent >= 0,
         )
     table.loc[~seen, table.columns[1:]] = None
-    if not fitted.conditional:
-        return table
-    in_time = isinstance(fitted.model, lk.HMM) or fitted.model.lags
-    return table.merge(_means(fitted, source, **({"groups": groups} if in_time else {})), on="row")
+    return table.merge(_means(fitted, source, groups), on="row") if fitted.conditional else table
 
 
 def _record(choice: "lk.Selection", left_out: dict[str, str]) -> dict[str, Any]:

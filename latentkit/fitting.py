@@ -42,7 +42,7 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
         dtype: "float64" or "float32".
         progress: show a progress bar. By default, only on long work in a terminal or a notebook.
     """
-    check_model(model)
+    require_model(model)
     options = Options.of(keywords, [model])
     with Progress(options.progress) as progress:
         result = Fitter(model, options.datasets([model], data)[0], options).fit(tell=progress)
@@ -52,12 +52,12 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
 
 def steps(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Iterator[Fit]:
     """Like `fit`, but yield the fit at the start and after each pass. A search runs first and supplies the start."""
-    check_model(model)
+    require_model(model)
     options = Options.of(keywords, [model])
     return Fitter(model, options.datasets([model], data)[0], options).steps()
 
 
-def check_model(model: Any) -> None:
+def require_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise ValueError(f"Expected a model, such as lk.GaussianMixture(3), before the data; got {type(model)}.")
 
@@ -127,6 +127,7 @@ class Fitter:
                 "data and, for your own model, that init and e_step give finite values."
             )
         params, log_likelihood, hard_log_likelihood = problem.params(run.x), run.objective, None
+        log_likelihood -= problem.log_prior(run.x)
         if isinstance(model, Discrete):
             log_likelihood, hard_log_likelihood, *_ = score or problem.score(run.x)
             if self.options.searches:

@@ -54,10 +54,9 @@ class Forecaster(Predictor):
 
     def _predictive(self, method: str, data: Any, keywords: DataKeywords) -> Moments:
         model = self.model_as(Components, method, "a model with components")
-        in_time = isinstance(model, HMM) or model.lags
-        if in_time and data is None:
+        if self.in_time and data is None:
             raise ValueError(f"{method} predicts each step from those before it, so {self.name} needs the data too.")
-        dataset = self.read(data, **keywords) if in_time else self._conditions_only(data, keywords)
+        dataset = self.read(data, **keywords) if self.in_time else self._conditions_only(data, keywords)
         chances, conditions = self.answers(type(model).outlook, dataset, by_row=True)
         chances = self.checked(type(model).predicted, dataset) if isinstance(model, HMM) else chances
         if (moments := model.family.moments(self.params.family, conditions)) is None:
@@ -76,9 +75,11 @@ class Forecaster(Predictor):
         """`n` rows, or one for each row of `covariates`, and their latent values.
 
         For an HMM or an autoregression they are one sequence, or with a list of lengths several, one after another.
-        Each goes on from the end of the sequence `after`, if that is given.
+        Each goes on from the end of the sequence `after`, if that is given: data, or a dict of `data` and its keywords.
         """
         rng, model = np.random.default_rng(whole_number("seed", seed, 0)), self.model
+        if is_table(n):
+            raise ValueError("The first argument of sample is the number of rows. Pass the table as covariates=.")
         lengths = [] if n is None else [whole_number("n", each, 0) for each in np.ravel(n).tolist() or [0]]
         outlook, given = Outlook(), after is not None
         if self.conditional or keywords:
@@ -105,9 +106,9 @@ class Forecaster(Predictor):
             if model.lags:
                 raise ValueError("An autoregression needs earlier values to start from. Pass them as after=.")
             return Past()
-        if not (isinstance(model, HMM) or model.lags):
+        if not self.in_time:
             raise ValueError(f"after needs an HMM or an autoregression, and this model is {self.name}.")
-        dataset, first, history = self.read(after), None, None
+        dataset, first, history = self.read(**after) if isinstance(after, dict) else self.read(after), None, None
         if len(dataset.lengths) != 1:
             raise ValueError(f"after must be one sequence of at least {model.lags + 1} steps.")
         if model.lags:

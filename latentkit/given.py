@@ -21,7 +21,12 @@ def given_start(problem: Problem, init: Any) -> Start:
         ours = problem.model.estimates(problem.layout.unravel(problem.blank))
         theirs = problem.model.borrowed(init.model, _in_order(init, problem.data.schema))
         # A fit of another model lends what the two have in common, such as the means.
-        return _from_estimates(problem, {name: theirs[name] for name in ours if name in theirs} or theirs)
+        common = {name: theirs[name] for name in ours if name in theirs}
+        if len(common) < len(ours) and set(common) <= set(problem.model.latent_estimates):
+            raise ValueError(
+                f"{init.name} has no estimates that place this model's components. Pass its labels instead."
+            )
+        return _from_estimates(problem, common)
     if isinstance(init, Mapping):
         return _from_estimates(problem, init)
     if not isinstance(problem.model, Discrete):
@@ -65,13 +70,11 @@ def _from_estimates(problem: Problem, given: Mapping[str, Any]) -> Start:
         x = problem.layout.ravel(model.from_estimates(estimates, like), np)
     except ValueError as error:
         raise ValueError(f"init does not suit the model or the data. {error}") from None
-    if not isinstance(model, Discrete):
-        return Start(x)
-    if len(given) < len(defaults):
+    if isinstance(model, Discrete) and len(given) < len(defaults):
         # Hard assignments would leave probabilities at zero, where there are any to estimate.
         return Start(x, model.rule if model.blur or model.units is Units.SEQUENCES else Mode())
     estimates = {name: np.asarray(values, float) for name, values in estimates.items()}
-    return Start(x, None if model.violation(estimates) is None else model.rule)
+    return Start(x, outside=model.violation(estimates) is not None)
 
 
 def _codes(problem: Problem, labels: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from latentkit.checks import known_keywords, one_of, whole_number
-from latentkit.data.conditions import columns_among
+from latentkit.data.conditions import columns_among, refuse_reordered
 from latentkit.data.dataset import Dataset
 from latentkit.data.intake import refuse_lost_precision
 from latentkit.data.moments import Covariance
@@ -94,6 +94,7 @@ class Options:
         refuse_unread(models, self.covariates, self.extras)
         besides = [self.weights, self.groups, *columns_among(self.covariates, self.extras)]
         given = Given(self.groups, self.lengths, self.weights, self.covariates, self.extras)
+        refuse_reordered(data, {**given.by_name(), "init": self.init})
         if isinstance(data, Covariance):
             if not all(model.moments_suffice for model in models) or any(each is not None for each in given):
                 raise ValueError("A covariance matrix serves only factor analysis, and takes no groups or weights.")

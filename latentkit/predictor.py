@@ -9,7 +9,7 @@ import numpy as np
 
 from latentkit import report
 from latentkit.checks import known_keywords, listed
-from latentkit.data.conditions import columns_among, covariate_source
+from latentkit.data.conditions import columns_among, covariate_source, refuse_reordered
 from latentkit.data.dataset import Dataset
 from latentkit.data.schema import Alphabet, Labels, Schema, factorise
 from latentkit.data.tables import Picked, Source, TableSource, as_numbers, as_source, is_table
@@ -62,7 +62,12 @@ class Predictor:
     @property
     def conditional(self) -> bool:
         """Whether a row's distribution depends on anything that comes with it."""
-        return bool(self.model.lags or self.model.reads())
+        return bool(self.model.lags or self.model.reads() or self.n_covariates)
+
+    @property
+    def in_time(self) -> bool:
+        """Whether a row depends on those before it."""
+        return self.model.units is Units.SEQUENCES or self.model.lags > 0
 
     def predict(self, data: Any = None, **keywords: Unpack[DataKeywords]) -> np.ndarray:
         """Each row's most probable latent value: its component, its state on the most probable path, or its factor
@@ -112,18 +117,20 @@ class Predictor:
         for name in self.extras.keys() - extras.keys():
             raise ValueError(f"The model was fitted with extras[{name!r}], so pass that too.")
         labels = {j: Labels(alphabet) for j, alphabet in enumerate(self.schema.alphabets) if alphabet}
-        given = Given(groups, lengths, None, covariates, extras)
-        dataset = read(self.model, source, self.dtype, labels, given, self.model.lags, self.covariates)
+        refuse_reordered(data, Given(groups, None, None, keywords.get("covariates"), extras).by_name())
+        dataset = read(
+            self.model, source, self.dtype, labels, Given(groups, lengths, None, covariates, extras), self.model.lags
+        )
         self._refuse_unsuitable(dataset)
         return dataset
 
     def read_conditions(self, table: Any, n: int | None = None, **keywords: Unpack[DataKeywords]) -> Dataset:
         """Rows that have covariates and extras, and zeros for modelled values and lags. One row stands for all `n`."""
-        known_keywords(keywords, ["covariates", "extras"])
+        known_keywords(keywords, DataKeywords.__annotations__)
+        if table is None and is_table(keywords.get("covariates")) and np.ndim(keywords.get("covariates", 0)) == 2:
+            table = keywords.get("covariates")
         source = None if table is None else table if isinstance(table, Source) else TableSource(table, [], ())
         covariates, extras = self._conditions(source, keywords)
-        if covariates is not None:
-            covariates = covariate_source(source, covariates, self.covariates)
         extras = {k: as_numbers(v, k) if source is None else source.values(k, v) for k, v in extras.items()}
         sizes = [len(v) for v in extras.values() if v.ndim] + [each.shape[0] for each in (covariates, source) if each]
         blank = as_source(np.zeros((sizes[0] if sizes else 1, self.n_columns)))
@@ -159,6 +166,8 @@ class Predictor:
                 raise ValueError(f"The model depends on {self._named_covariates()}. Pass covariates=.")
             covariates = list(self.covariates)
         remembered = {name: column for name, column in self.extras.items() if source and source.column_of(column)}
+        if covariates is not None:
+            covariates = covariate_source(source, covariates, self.covariates, choose=True)
         return covariates, {**remembered, **(extras or {})}
 
     def _named_covariates(self) -> str:
@@ -167,7 +176,10 @@ class Predictor:
 
     def _refuse_unsuitable(self, dataset: Dataset, values: bool = True) -> None:
         if dataset.schema.n_covariates != self.n_covariates:
-            raise ValueError(f"The model has {self._named_covariates()}, but {dataset.schema.n_covariates} were given.")
+            raise ValueError(
+                f"The model has {self._named_covariates()}, but {dataset.schema.n_covariates} were given. "
+                f"Pass rows by covariates; one row has shape (1, {self.n_covariates})."
+            )
         refuse_unsuitable(self.model, dataset, self.schema if values else None)
 
     def _source(self, data: Any, columns: Any, besides: list[Any]) -> Source:

@@ -25,6 +25,9 @@ class Given(NamedTuple):
     covariates: Any = None
     extras: Mapping[str, Any] | None = None
 
+    def by_name(self) -> dict[str, Any]:
+        return {**self._asdict(), **{f"extras[{name!r}]": values for name, values in (self.extras or {}).items()}}
+
 
 def label_columns(model: Model, source: Source, known: Schema | None, extras: tuple[str, ...]) -> dict[int, Labels]:
     """The columns of labels. An alphabet that the model leaves open is the `known` one, if there is one."""
@@ -62,7 +65,9 @@ def read(
     if units is None and ordered:
         units = Groups(np.array(source.shape[:1]))
     weights = None if given.weights is None else as_weights(source, given.weights, units)
-    covariates = None if given.covariates is None else covariate_source(source, given.covariates, covariate_order)
+    covariates = (
+        None if given.covariates is None else covariate_source(source, given.covariates, covariate_order, choose=False)
+    )
     if covariates is not None and is_names(given.covariates):
         for name in set(covariates.columns or ()) & set(source.columns or ()):
             raise ValueError(f"The column {name!r} is both modelled and a covariate.")

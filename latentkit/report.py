@@ -56,6 +56,8 @@ def summary(fit: "Fit") -> str:
         )
     if fit.log_likelihood is not None:
         scores = {"log-likelihood": fit.log_likelihood, "BIC": fit.bic, "ICL": fit.icl, "AIC": fit.aic}
+        if not (isinstance(fit.model, Discrete) or fit.n_params is not None):  # then it may be a bound, or a loss
+            scores = {"objective": fit.objective}
         cells = [] if fit.inertia is None else [f"inertia {fit.inertia:.7g}"]
         cells += [f"{name} {value:.2f}" for name, value in scores.items() if value is not None]
         lines.append("   ".join(cells + ([] if fit.n_params is None else [f"parameters {fit.n_params}"])))

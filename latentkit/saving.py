@@ -63,7 +63,7 @@ def facts(fit: Fit) -> dict[str, Any]:
 
 def describe(part: Part) -> dict[str, Any]:
     """A built-in model or family as its name and arguments; any other by name alone."""
-    name = type(part).__name__
+    name = part.title
     if _built_in(name) is not type(part) or not part.portable:
         return {"name": name}
     values = {argument: getattr(part, argument) for argument in inspect.signature(type(part)).parameters}
@@ -97,7 +97,7 @@ def _build(description: dict[str, Any]) -> Any:
     part = _built_in(description["name"])
     if part is None or "arguments" not in description:
         raise _Refused(
-            f"it uses {description['name']}, which holds code of your own. Pass it: lk.load(path, model=...)."
+            f"it uses {description['name']}, with a part or a network of your own. Pass it: lk.load(path, model=...)."
         )
     return part(**{key: _decoded(v) for key, v in description["arguments"].items()})
 

@@ -179,8 +179,8 @@ def test_experts_fit_and_predict_new_covariates(run, tmp_path):
     assert "Columns used: y, given u, v" in text and "gate v" in text and "coefficients v" not in text
     saved = lk.load(tmp_path / "run/model.npz")
     np.testing.assert_allclose(pd.read_csv(tmp_path / "run/predictions.csv")["mean"], saved.predict_mean(table))
-    printed = pd.read_csv(io.StringIO(run("predict", "run/model.npz", "data.csv", file="v,u\n9,1\n-9,1\n")))
-    np.testing.assert_allclose(printed[["mean", "variance"]], [[6, 0.09], [-2, 0.09]], atol=0.15)
+    printed = pd.read_csv(io.StringIO(run("predict", "run/model.npz", "data.csv", file="v,u\n9,1\n,\n-9,1\n")))
+    np.testing.assert_allclose(printed[["mean", "variance"]], [[6, 0.09], [np.nan] * 2, [-2, 0.09]], atol=0.15)
 
 
 def test_factors_from_rows_and_from_a_matrix(run, tmp_path):

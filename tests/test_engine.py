@@ -16,7 +16,7 @@ from support import assert_same_estimates, blobs, em
 
 import latentkit as lk
 from latentkit.engine import runtime
-from latentkit.engine.lapack import with_single_matrices
+from latentkit.engine.rewriting import rewritten
 from latentkit.engine.runtime import parallel_map
 
 X, LABELS = blobs(400, 2, 3, apart=2.5)
@@ -209,7 +209,7 @@ def test_an_error_in_one_thread_is_raised():
 def test_large_batches_are_factorised_a_matrix_at_a_time():
     matrices = jnp.eye(40)[None] * jnp.arange(1.0, 5)[:, None, None]
 
-    roots = with_single_matrices(jax.make_jaxpr(lambda: jax.lax.cond(True, jnp.linalg.cholesky, jnp.copy, matrices))())
+    roots = rewritten(jax.make_jaxpr(lambda: jax.lax.cond(True, jnp.linalg.cholesky, jnp.copy, matrices))())
     np.testing.assert_allclose(jaxpr_as_fun(roots)()[0], np.sqrt(matrices), rtol=1e-6)
     assert "f32[40,40] = cholesky" in str(roots)
 

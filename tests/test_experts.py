@@ -276,3 +276,25 @@ def test_network_experts_never_lower_the_objective(optimiser):
 def test_bad_input_is_named(model, keywords, message):
     with pytest.raises(ValueError, match=message):
         lk.fit(model, TABLE.assign(y=np.arange(600) % 4), columns="y", **keywords)
+
+
+@pytest.mark.parametrize(("share", "k"), [(0.3, 2), (1, 1)])
+def test_rows_that_lie_exactly_on_a_line_are_named(share, k):
+    y = np.where(np.arange(600) < share * 600, 2 * U[:, 0] + 1, Y[:, 0] + 9)
+    with pytest.warns(lk.FitWarning, match="collapsed.*exactly"):
+        fit = lk.fit(lk.Mixture(lk.LinearRegression(), k), y, covariates=U[:, 0])
+    np.testing.assert_allclose(fit.estimates["coefficients"][-1], [1, 2])
+
+
+def test_a_table_of_covariates_gives_its_extras_and_is_never_mismatched(fit):
+    table = TABLE.assign(y=np.arange(600) % 5, exposure=U[:, 1] / 2)
+    counts = lk.fit(
+        lk.Mixture(lk.PoissonRegression(), 1), table, columns="y", covariates="u", extras={"offset": "exposure"}
+    )
+    np.testing.assert_array_equal(counts.predict_mean(covariates=table), counts.predict_mean(table))
+    with pytest.raises(ValueError, match="no column 'u'"):
+        counts.predict_mean(table["v"])
+    with pytest.raises(ValueError, match="same index in another order"):
+        lk.fit(EXPERTS, TABLE["y"], covariates=TABLE[["u", "v"]][::-1])
+    with pytest.raises(ValueError, match="init has the covariates u, v, but"):
+        lk.fit(EXPERTS, TABLE["y"], covariates=table[["u", "v", "exposure"]], init=fit)

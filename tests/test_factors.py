@@ -154,3 +154,18 @@ def test_a_mixture_of_factor_analysers(kind):
 def test_bad_input_is_named(work, message):
     with pytest.raises(ValueError, match=message):
         work()
+
+
+def test_probabilistic_pca_keeps_faint_factors_and_its_own_constraint():
+    x = X * np.r_[3000, np.ones(7)]
+    values = np.linalg.eigvalsh(np.cov(x.T, bias=True))
+    np.testing.assert_allclose(
+        lk.fit(lk.FactorAnalysis(3, "isotropic"), x).estimates["noise"], values[:-3].mean(), rtol=1e-6
+    )
+    model = lk.FactorAnalysis(2, "isotropic")
+    assert lk.fit(model, X, init=lk.fit(TWO, X)).log_likelihood == pytest.approx(lk.fit(model, X).log_likelihood)
+
+
+def test_labelled_means_go_by_name():
+    table = pd.DataFrame(X, columns=list("abcdefgh"))
+    np.testing.assert_array_equal(lk.Covariance(table.cov(), 9, means=table.mean()[::-1]).means, table.mean())

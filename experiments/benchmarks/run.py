@@ -10,13 +10,14 @@ import classes
 import clustering
 import conditional
 import mixtures
+import plug_ins
 from measure import installed
 
 from latentkit.engine.runtime import N_THREADS
 
 SECTIONS = {
     section.__name__: section
-    for part in (mixtures, clustering, chains, classes, conditional)
+    for part in (mixtures, clustering, chains, classes, conditional, plug_ins)
     for section in part.SECTIONS
 }
 PACKAGES = {

@@ -35,17 +35,17 @@ def columns_among(covariates: Any, extras: Any) -> list[Any]:
     """The names and series that may stand for columns of the data, which are then not modelled."""
     if not isinstance(extras, Mapping | None):
         raise ValueError(f"extras must be a dict, such as {{'trials': ...}}; got a {type(extras).__name__}.")
-    if is_names(covariates) and not isinstance(covariates, str):
-        covariates = list(covariates)
-    elif is_table(covariates) and hasattr(covariates, "columns"):
-        covariates = [covariates[name] for name in covariates.columns]
-    else:
-        covariates = [covariates]
-    return [*covariates, *(extras or {}).values()]
+    found = list(covariates) if is_names(covariates) and np.ndim(covariates) else [covariates]
+    if is_table(covariates) and hasattr(covariates, "columns"):
+        found = [covariates[name] for name in covariates.columns]
+    return [*found, *(extras or {}).values()]
 
 
-def covariate_source(source: Source | None, covariates: Any, names: tuple[str, ...] | None = None) -> Source:
-    """The covariates, from names in the data or from values of their own. A table's are put in the order of `names`."""
+def covariate_source(source: Source | None, covariates: Any, names: tuple[str, ...] | None, choose: bool) -> Source:
+    """The covariates, from names in the data or from values of their own.
+
+    A table's are put in the order of `names`, and with `choose` it may have other columns too.
+    """
     if isinstance(covariates, Source):
         found = covariates
     elif is_names(covariates):
@@ -54,16 +54,27 @@ def covariate_source(source: Source | None, covariates: Any, names: tuple[str, .
         given = [covariates] if isinstance(covariates, str) else list(covariates)
         found = source.other_columns(names if names and sorted(names) == sorted(given) else given)
     else:
-        found = as_source(covariates, names if is_table(covariates) and np.ndim(covariates) == 2 else None)
+        found = as_source(covariates)
+        if names and found.columns and (np.ndim(covariates) == 2 or getattr(covariates, "name", None)):
+            found = as_source(covariates, names) if choose or sorted(names) == sorted(found.columns) else found
     if source is not None and found.shape[0] != source.shape[0]:
-        raise ValueError(f"covariates needs a row for each of the {source.shape[0]:,} rows, got {found.shape[0]:,}.")
+        raise ValueError(
+            f"covariates needs a row for each of the {source.shape[0]:,} rows, got {found.shape[0]:,}. "
+            "Pass values, or names of a table's columns."
+        )
     return found
 
 
 def as_conditions(source: Source, covariates: Source | None, extras: Mapping[str, Any] | None) -> Conditions:
     values = None if covariates is None else np.empty(covariates.shape)
     if covariates is not None and values is not None:
-        covariates.copy_to(values, {})
+        try:
+            covariates.copy_to(values, {})
+        except ValueError as error:
+            cause = str(error).partition(" Correct that cell")[0]
+            raise ValueError(
+                f"{cause} Covariates must be numbers: code labels first, as pd.get_dummies does."
+            ) from None
     others = {}
     for name, given in (extras or {}).items():
         given = source.values(f"extras[{name!r}]", given)
@@ -89,3 +100,13 @@ def after_lags(lengths: np.ndarray, lags: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows that have `lags` rows before them in their sequence, and how many of them each sequence has."""
     kept = np.maximum(lengths - lags, 0)
     return ranges(np.cumsum(lengths) - kept, kept), kept
+
+
+def refuse_reordered(data: Any, others: Mapping[str, Any]) -> None:
+    """Rows are paired by position, which pandas users do not expect when two indexes hold the same labels."""
+    for name, values in others.items():
+        ours, theirs = (getattr(each, "index", None) for each in (data, values))
+        if ours is None or theirs is None or not (hasattr(ours, "equals") and hasattr(theirs, "equals")):
+            continue
+        if len(ours) == len(theirs) and not ours.equals(theirs) and ours.isin(theirs).all() and theirs.isin(ours).all():
+            raise ValueError(f"The data and {name} have the same index in another order. Align them, as .loc does.")

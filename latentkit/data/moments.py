@@ -23,11 +23,13 @@ class Covariance:
         source.copy_to(self.matrix, {})
         if source.shape[0] != d or not np.isfinite(self.matrix).all():
             raise ValueError(f"A covariance matrix must be square and have every entry, got shape {source.shape}.")
+        if self.columns and hasattr(means, "items"):  # a dict, or a series with an index
+            by_name = {str(name): value for name, value in means.items()}
+            means = [by_name.get(name, np.nan) for name in self.columns]
         self.means = np.zeros(d) if means is None else as_numbers(means, "means")
         if self.means.shape != (d,) or not np.isfinite(self.means).all() or len(self.columns or range(d)) != d:
             raise ValueError(f"means and columns need a value for each of the {d} variables.")
-        spreads = np.sqrt(np.abs(np.diagonal(self.matrix)))
-        correlations = self.matrix / np.outer(*[np.where(spreads > 0, spreads, 1)] * 2)
+        correlations = as_correlations(self.matrix)[1]
         for i, j in np.argwhere(np.abs(correlations - correlations.T) > 1e-6)[:1]:
             raise ValueError(f"The matrix is not symmetric: its entries ({i}, {j}) and ({j}, {i}) differ.")
         if (least := np.linalg.eigvalsh(correlations)[0]) < -1e-8:
@@ -55,9 +57,15 @@ def moments(x: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.n
     return origin + first / total, second / total - np.outer(first, first) / total**2
 
 
+def as_correlations(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviations and the correlations. A constant column has zeros in both."""
+    spreads = np.sqrt(np.abs(np.diagonal(covariance)))
+    return spreads, covariance / np.outer(*[np.where(spreads > 0, spreads, 1)] * 2)
+
+
 def matching_rows(means: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """2d rows with these moments: the means, plus and minus the rows of a symmetric root."""
-    spreads = np.sqrt(np.maximum(np.diagonal(covariance), 0))
-    values, vectors = np.linalg.eigh(covariance / np.outer(*[np.where(spreads > 0, spreads, 1)] * 2))
+    spreads, correlations = as_correlations(covariance)
+    values, vectors = np.linalg.eigh(correlations)
     root = vectors * np.sqrt(len(means) * np.maximum(values, 0)) @ vectors.T * spreads
     return means + np.vstack([root, -root])

@@ -26,6 +26,11 @@ class Step(NamedTuple):
     plain: Flag  # x is F of the point before it
     rejected: Flag  # the last jump lowered the objective, so x did not move
 
+    @property
+    def change(self) -> Vector:
+        """F(x) - x, and 0 where both are infinite."""
+        return difference(self.mapped, self.x)
+
     def norm(self, change: Vector) -> Scalar:
         return jnp.sqrt(jnp.sum(jnp.where(change == 0, 0, change * self.scales) ** 2))
 
@@ -139,7 +144,7 @@ class Squarem(Algorithm):
 
     def propose(self, memory: SquaremMemory, step: Step) -> tuple[SquaremMemory, Vector, Flag]:
         limits = jnp.where(memory.pressed, memory.limits * jnp.where(step.rejected, 1 / 4, 4), memory.limits)
-        limits, change = jnp.clip(limits, np.array([1.0, 2]), 1e6), difference(step.mapped, step.x)
+        limits, change = jnp.clip(limits, np.array([1.0, 2]), 1e6), step.change
         r, v = memory.steps[0], change - memory.steps[0]
         wanted = step.norm(r) / step.norm(v)
         length = jnp.minimum(wanted, limits[0])

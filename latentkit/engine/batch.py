@@ -53,6 +53,12 @@ class Batch(NamedTuple):
         """Of NumPy arrays, for the methods that are not traced."""
         return cls.of(data.x[rows], data.weights[rows], **data.conditions.map(lambda values: values[rows])._asdict())
 
+    def group_sums(self, values: Any) -> Array:
+        """For each row, the sum of `values` over the rows of its group. Without groups, each row is alone."""
+        if self.groups is None:
+            return values
+        return jax.ops.segment_sum(values, self.groups, len(self.x))[self.groups]
+
     def select(self, rows: Callable[[Any], Any]) -> "Batch":
         """The batch with `rows` applied to every array that has a value a row."""
         return jax.tree.map(rows, self._replace(start=None, extent=None))

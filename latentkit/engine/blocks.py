@@ -18,12 +18,7 @@ def sum_blocks(function: Callable[[Batch], Any], window: Window) -> Any:
     """The sum of `function` over the window's blocks, in float64."""
     if window.block.rows is None:
         return function(window.batch)
-    per_block, shapes, (reads,) = hoist(function, _block(window, 0))
-    if not reads.weights:
-        raise ValueError(
-            "The model's e_step never uses batch.weights. Blocks are padded with rows of weight zero, "
-            "so every sum over rows must be weighted."
-        )
+    per_block, shapes = hoist(function, _block(window, 0))
 
     def add(index: Any, total: Any) -> Any:
         return jax.tree.map(lambda old, new: old + new.astype(old.dtype), total, per_block(_block(window, index)))
@@ -35,7 +30,7 @@ def map_blocks(function: Callable[[Batch], Any], window: Window) -> Any:
     """`function`'s values for each row of the window. Those outside its extent mean nothing."""
     if (rows := window.block.rows) is None:
         return function(window.batch)
-    per_block, shapes, _ = hoist(function, _block(window, 0))
+    per_block, shapes = hoist(function, _block(window, 0))
 
     def write(index: Any, out: Any) -> Any:
         def place(old: Any, new: Any) -> Any:  # the next block overwrites this one's padding

@@ -36,7 +36,7 @@ class Collapse(NamedTuple):
 
     component: int
     cause: str  # completes "component 2 ..."
-    decisive: bool = False  # whether most rows really are tied there, so that no other fit describes the data
+    decisive: bool = False  # whether many rows really are tied there, so that no other fit describes the data
 
 
 class Moments(NamedTuple):
@@ -76,6 +76,11 @@ class Part(eqx.Module):
     settling: ClassVar[int] = 1  # calls of `m_step` that it takes to fit a start's labels
     gain_a_row: ClassVar[float] = 0.0  # the least default `tol`, over the rows, where a step is a gradient step
     portable: ClassVar[bool] = True  # whether JSON can hold the arguments, so that a saved file can rebuild the part
+
+    @property
+    def title(self) -> str:
+        """What messages and saved files call it."""
+        return type(self).__name__
 
     def reads(self) -> set[str] | None:
         """ "covariates" if it uses them, and the keys of the extras that it uses; None if it may use anything."""
@@ -185,6 +190,10 @@ class Model(Part):
     @abstractmethod
     def m_step(self, params: Params, stats: Stats) -> Params:
         """Parameters that do not lower the objective, from the statistics of all rows."""
+
+    def log_prior(self, params: Params) -> Scalar | float:
+        """The term of the objective that is no sum over rows: a log prior, a penalty, or minus a divergence."""
+        return 0.0
 
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, " n"]:
         """Each row's log density. The rows of a group may share its log density out in any way."""

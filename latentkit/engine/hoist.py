@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 
-def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any, Any]:
+def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
     """Do now the part of `function` that does not depend on its arguments.
 
-    Returns the rest of it, the shapes of its result, and for each array of the arguments whether it is read.
+    Returns the rest of it, and the shapes of its result.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     jaxpr = _without_repeats(closed)
@@ -35,7 +35,7 @@ def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., A
     def per_block(*arguments: Any) -> Any:
         return jax.tree.unflatten(jax.tree.structure(shapes), rest(*jax.tree.leaves(arguments)))
 
-    return per_block, shapes, jax.tree.unflatten(jax.tree.structure(examples), [v in used for v in jaxpr.invars])
+    return per_block, shapes
 
 
 def _without_repeats(closed: ClosedJaxpr) -> Jaxpr:

@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from latentkit.engine.algorithms import Algorithm, Step, difference
+from latentkit.engine.algorithms import Algorithm, Step
 from latentkit.engine.batch import Batch
 from latentkit.engine.blocks import sum_blocks
-from latentkit.engine.contract import Discrete, Model, Stats
+from latentkit.engine.contract import Discrete, Model, Params, Stats
 from latentkit.engine.rules import Rule
 from latentkit.engine.trees import Layout
 from latentkit.engine.windows import Window
@@ -99,18 +99,19 @@ def rule_at(setup: Setup, passes: Any, limits: Limits) -> Rule | None:
 def evaluate(setup: Setup, x: Any, window: Window, rule: Rule | None) -> tuple[Stats, Any]:
     """The statistics and the objective at `x`, summed over the window."""
     params = setup.layout.unravel(x)
-    options = {} if rule is None else {"rule": rule}
+    return sum_blocks(lambda batch: e_step(setup.model, params, batch, rule), window)
 
-    def e_step(batch: Batch) -> tuple[Stats, Any]:
-        stats, objective = setup.model.e_step(params, batch, **options)
-        if jnp.ndim(objective) != 0:
-            raise ValueError(
-                f"{type(setup.model).__name__}.e_step returned an objective of shape {jnp.shape(objective)}. "
-                "Return its weighted sum over the rows."
-            )
-        return stats, objective
 
-    return sum_blocks(e_step, window)
+def e_step(model: Model, params: Params, batch: Batch, rule: Rule | None) -> tuple[Stats, Any]:
+    result = model.e_step(params, batch, **({} if rule is None else {"rule": rule}))
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise ValueError(f"{model.title}.e_step must return a pair: (statistics, objective).")
+    if jnp.ndim(result[1]) != 0:
+        raise ValueError(
+            f"{model.title}.e_step returned an objective of shape {jnp.shape(result[1])}. "
+            "Return its weighted sum over the rows."
+        )
+    return jax.tree.map(jnp.asarray, result)
 
 
 def advance(setup: Setup, state: State, limits: Limits) -> State:
@@ -118,7 +119,9 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     model, algorithm, layout = setup
     old = Gauges(*state.gauges)
     stats, objective = state.evaluation
-    from_trial = layout.ravel(model.m_step(layout.unravel(state.trial), stats), jnp)
+    params = layout.unravel(state.trial)
+    objective += model.log_prior(params)
+    from_trial = layout.ravel(model.m_step(params, stats), jnp, f"{model.title}.m_step")
 
     plain, jumping = old.phase == PLAIN, old.phase == JUMP
     stepping = plain | (old.phase == SHORT)
@@ -150,7 +153,7 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
         size=share,
         passes=old.passes + 1,
         objective=jnp.where(accepted, objective, old.objective),
-        move=step.norm(difference(mapped, x)),
+        move=step.norm(step.change),
     )
     rule = rule_at(setup, old.passes, limits)
     new = _watch(old, new, plain & accepted, rounding, rule is None or rule.smooth)

@@ -58,3 +58,14 @@ def log(values: Array) -> Array:
 @log.defjvp
 def _log_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return log(primals[0]), divide(tangents[0], primals[0], 0)
+
+
+def log_gamma(values: Array) -> Array:
+    """For positive values, by Stirling's series. Small ones are first raised by 8, with Gamma(x + 1) = x Gamma(x)."""
+    small = values < 8
+    large, factors = jnp.where(small, values + 8, values), math.prod(values + i for i in range(8))
+    series = jnp.zeros_like(values)
+    for coefficient in (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12):
+        series = series / large**2 + coefficient
+    stirling = (large - 0.5) * log(large) - large + math.log(2 * math.pi) / 2 + series / large
+    return stirling - log(jnp.where(small, factors, 1))

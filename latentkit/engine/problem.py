@@ -12,7 +12,7 @@ from latentkit.data.buffers import power_of_two
 from latentkit.data.dataset import Dataset
 from latentkit.engine import loop, rows
 from latentkit.engine.algorithms import Algorithm
-from latentkit.engine.batch import Batch
+from latentkit.engine.batch import Batch, Extent
 from latentkit.engine.contract import Collapse, Discrete, Model, Params, replace
 from latentkit.engine.loop import Gauges, Limits, Setup, State, Status
 from latentkit.engine.rules import Rule
@@ -36,6 +36,11 @@ def _evaluate(setup: Packed, x: Any, window: Window, rule: Packed, passes: Any, 
     )
 
 
+def _log_prior(setup: Packed, x: Any) -> Any:
+    model, _, layout = setup.unpack()
+    return model.log_prior(layout.unravel(x))
+
+
 def _init(model: Packed, seed: Any, batch: Batch) -> Params:
     return jax.tree.map(jax.numpy.asarray, model.unpack().init(jax.random.key(seed), batch))
 
@@ -51,6 +56,12 @@ class Start(NamedTuple):
     labels: np.ndarray | None = None
     parts: np.ndarray | None = None
     seed: int | None = None  # only a fresh start has one, and gets the algorithm's warm-up
+    outside: bool = False  # whether `x` breaks the model's constraints
+
+    @property
+    def needs_a_step(self) -> bool:
+        """Whether it has no parameters to show before its first M-step."""
+        return self.outside or self.rule is not None
 
 
 class Score(NamedTuple):
@@ -80,6 +91,29 @@ class Problem:
         self.block = self.cost.block(data)
         self._bind(data)
         self.begin_at(self.layout.ravel(template, np))
+        if model.reads() is None:  # it has code of the user's own
+            self._refuse_unweighted()
+
+    def _refuse_unweighted(self) -> None:
+        """Blocks are padded with rows of weight zero, so a sum that such rows change would be wrong."""
+        idle, extent = self.windows[0].idle(), self.windows[0].extent
+        batch = idle.batch._replace(extent=Extent(extent.first, np.minimum(np.asarray(extent.stop), 256)))
+        window = idle._replace(batch=batch._replace(weights=np.zeros(len(batch.x), batch.x.dtype)))
+        limits = np.zeros(len(Limits._fields))
+        stats, objective = compiled(_evaluate, self.block.hasty)(
+            self.setup, self.blank, window, _NO_RULE, np.float64(0), limits
+        )
+        named = {f"stats{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(stats)}
+        # What is not finite at the start for other reasons is reported by the loop.
+        for name in [
+            name
+            for name, leaf in {**named, "the objective": objective}.items()
+            if np.asarray(leaf).any() and (np.isfinite(objective) or np.isfinite(leaf).all())
+        ][:1]:
+            raise ValueError(
+                f"In {self.model.title}, {name} does not use batch.weights. Blocks are padded with rows of weight zero, "
+                "so every statistic must be a weighted sum over the rows. A constant belongs in m_step or log_prior."
+            )
 
     def begin_at(self, x: np.ndarray) -> None:
         """Make `x` the parameters that every start inherits from: what they forbid stays forbidden."""
@@ -120,6 +154,11 @@ class Problem:
         params = self.layout.unravel(x)
         return self.model.take(params, np.arange(self.n_components)) if isinstance(self.model, Discrete) else params
 
+    def log_prior(self, x: np.ndarray) -> float:
+        if type(self.model).log_prior is Model.log_prior:
+            return 0.0
+        return float(np.asarray(compiled(_log_prior, True)(self.setup, x)))
+
     def describe(self, x: np.ndarray) -> rows.Rows:
         parts = self._ask(self._describe, x, lambda _, answers: answers)
         return rows.Rows(*map(np.concatenate, zip(*parts, strict=True)))
@@ -146,7 +185,7 @@ class Problem:
 
     def evaluate(self, point: Start, passes: int, limits: np.ndarray) -> Any:
         """One pass. The windows' sums are added in a fixed order, so the bits do not depend on the threads' timing."""
-        x, rule, labels, sublabels, _ = point
+        x, rule, labels, sublabels, *_ = point
         parts, clock = self.windows, (_NO_RULE if rule is None else Packed.of(rule), np.float64(passes), limits)
         if labels is not None:
             labels, sublabels = (v if v is None else self.data.beside(v, np.int32) for v in (labels, sublabels))
@@ -209,7 +248,7 @@ class Run:
 
     def __init__(self, problem: Problem, start: Start) -> None:
         self.problem, self.start = problem, start
-        self.gauges = Gauges(loop.LANDING if start.rule is None else loop.JUMP)
+        self.gauges = Gauges(loop.JUMP if start.needs_a_step else loop.LANDING)
         self.history: list[np.ndarray] = []
         memory = jax.tree.map(np.asarray, problem.algorithm.init(start.x))
         self._state = State(start.x, start.x, start.x, (None, None), memory, np.array(self.gauges, np.float64))
@@ -258,7 +297,7 @@ class Run:
     def advance(self, until: int, tol: float, report: Callable[["Run"], None] | None = None) -> "Run":
         """Go on until the fit ends or has taken `until` passes."""
         problem, data = self.problem, self.problem.data
-        until = max(until, self.start.rule is not None)  # such a start has no parameters before its first M-step
+        until = max(until, self.start.needs_a_step)
         clock = (problem.algorithm.warm_up, 0) if self.start.seed is None else (0, self.start.seed % 2**32)
         resident, window = problem.resident, problem.loop_window
         length = max(1, int(BURST_SECONDS / problem.seconds)) if resident else 1

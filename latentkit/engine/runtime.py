@@ -12,7 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import Jaxpr, jaxpr_as_fun, subjaxprs
 
-from latentkit.engine.lapack import with_single_matrices
+from latentkit.engine.rewriting import rewritten
+from latentkit.engine.slips import explained
 
 P = ParamSpec("P")
 A = TypeVar("A")
@@ -54,10 +55,10 @@ class _Programs:
     def _jit(self, function: Callable[P, R], hasty: bool) -> Callable[P, R]:
         @functools.wraps(function)
         def precise(*args: P.args, **kwargs: P.kwargs) -> R:
-            with jax.default_matmul_precision("highest"):
+            with jax.default_matmul_precision("highest"), explained():
                 closed, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
                 self.size += _operations(closed.jaxpr)
-                return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(with_single_matrices(closed))())
+                return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(rewritten(closed))())
 
         return jax.jit(precise, compiler_options=COMPILER_OPTIONS | (HASTY_OPTIONS if hasty else {}))
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from latentkit.data.dataset import Drawn
 from latentkit.engine import hierarchy
-from latentkit.engine.contract import Discrete, Units
+from latentkit.engine.chains.contract import Chain
+from latentkit.engine.contract import Discrete
 from latentkit.engine.loop import Status
 from latentkit.engine.moves import Move, Moves
 from latentkit.engine.problem import Problem, Run, Score, Start
@@ -84,7 +85,7 @@ class Search:
         self.hard = isinstance(problem.model, Discrete) and not problem.model.rule.smooth
         model = problem.model
         self.pattern = model.pattern(problem.params(problem.blank)) if isinstance(model, Discrete) else None
-        self.in_time = model.units is Units.SEQUENCES
+        self.in_time = isinstance(model, Chain)
         self.runs: list[Run] = []
         self.n_moves = self.n_improved = self.n_discarded = 0
         self._draw(problem.data.n // 128)
@@ -136,12 +137,12 @@ class Search:
             leaders = sorted(leaders + more, key=lambda run: -run.objective)
         from_starts, n_starts = list(self.runs), len(self.runs)
         unanimous = self.drawn and n_starts > 2 and np.ptp([run.objective for run in from_starts]) < gap
-        top = max(from_starts, key=lambda run: run.objective)
+        if discrete and not (unanimous and leaders):
+            leaders = self._improve(leaders, effort, 10 if self.drawn else 8 + self.problem.n_components)
+        top = max(self.runs, key=lambda run: run.objective)
         if np.isfinite(top.objective) and (collapse := top.collapse()) and collapse.decisive:
             best = finish(top if top.problem is self.problem else Run(self.problem, Start(top.x)), None)
             return Found(best, SearchReport(n_starts, 1, n_rows=self.sample.data.n))
-        if discrete and not (unanimous and leaders):
-            leaders = self._improve(leaders, effort, 10 if self.drawn else 8 + self.problem.n_components)
         tried = []
         for leader in leaders[:3] or [max(self.runs, key=lambda run: run.objective)]:
             tried.append((leader, *self._finish(leader, quick, finish)))

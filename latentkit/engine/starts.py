@@ -47,7 +47,9 @@ class Points:
         """Each row's squared distance from the regression through a few random rows."""
         values, inputs = np.hsplit(self.standardised, [-self.n_inputs])
         inputs = np.c_[np.ones(len(inputs)), inputs]
-        rows = pick(rng, self.weights if among is None else self.weights * among, self.n_inputs + 1 + rng.integers(3))
+        rows = pick(
+            rng, self.weights if among is None else self.weights * among, self.n_inputs + 1 + int(rng.integers(3))
+        )
         return ((values - inputs @ np.linalg.lstsq(inputs[rows], values[rows], rcond=1e-6)[0]) ** 2).sum(axis=1)
 
     @cached_property

@@ -27,14 +27,12 @@ class Layout:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
-    def ravel(self, tree: Any, xp: Any) -> Any:
+    def ravel(self, tree: Any, xp: Any, source: str = "A method") -> Any:
         leaves, structure = jax.tree.flatten(tree)
         shapes = tuple(xp.shape(leaf) for leaf in leaves)
         if (structure, shapes) != (self.structure, self.shapes):
-            raise ValueError(
-                f"The parameters changed from {self.structure} with shapes {self.shapes} to {structure} with shapes "
-                f"{shapes}. A model's m_step must return what its init returns."
-            )
+            old, new = (jax.tree.unflatten(*pair) for pair in ((self.structure, self.shapes), (structure, shapes)))
+            raise ValueError(f"{source} changed the parameters' shapes from {old} to {new}. Return what init returns.")
         return xp.concatenate([xp.asarray(leaf, dtype=float).ravel() for leaf in leaves])
 
     def unravel(self, vector: Any) -> Any:

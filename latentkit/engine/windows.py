@@ -17,6 +17,7 @@ import numpy as np
 from latentkit.data.buffers import ALIGNED, MAX_BLOCK, allocate, grouped_span, power_of_two, span
 from latentkit.data.dataset import Dataset
 from latentkit.engine.batch import MANY, SHORT, Batch, Extent
+from latentkit.engine.chains.contract import Chain
 from latentkit.engine.contract import Discrete, Model, Units
 from latentkit.engine.runtime import N_THREADS
 
@@ -58,7 +59,9 @@ class Cost(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, n_values: int, capacity: int | None = None) -> "Cost":
-        return cls(n_values, capacity or (model.n_components if isinstance(model, Discrete) else 1), model.units)
+        # A model of sequences that is no chain gets blocks of whole groups like any other.
+        units = Units.GROUPS if model.units is Units.SEQUENCES and not isinstance(model, Chain) else model.units
+        return cls(n_values, capacity or (model.n_components if isinstance(model, Discrete) else 1), units)
 
     def seconds(self, n_rows: int) -> float:
         """Roughly, on one core."""

@@ -146,7 +146,7 @@ class Categorical(Family):
 
     def from_estimates(self, estimates: Mapping[str, Any], like: np.ndarray) -> np.ndarray:
         shape = len(like), len(self.sizes), max(self.sizes)
-        flat = len(self.sizes) == 1 and np.ndim(estimates.get("probabilities")) < 3
+        flat = len(self.sizes) == 1 and np.ndim(estimates.get("probabilities", 0)) < 3
         roots = simplex.from_estimate(estimates, "probabilities", shape[::2] if flat else shape).reshape(shape)
         kept = roots[:, self._columns, self._codes]
         if np.count_nonzero(kept) < np.count_nonzero(roots):

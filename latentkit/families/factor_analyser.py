@@ -103,7 +103,7 @@ class FactorAnalyser(Family):
     def _factorised(self, params: FactorParams) -> tuple[Float[Array, "k q q"], Float[Array, "k q d"]]:
         """A root of the factors' covariance given a row, and the regression of the factors on the row."""
         weighted = params.loadings / params.noise[:, None]
-        root = whiten(np.eye(self.n_factors, dtype=np.float32)[None] + matmul(weighted, params.loadings.mT))
+        root = whiten(jnp.eye(self.n_factors)[None] + matmul(weighted, params.loadings.mT))
         return root, matmul(matmul(root.mT, root), weighted)
 
     def split(self, params: FactorParams, batch: Batch) -> tuple[Float[Array, "k n q"], Float[Array, "k n d"]]:
@@ -152,7 +152,7 @@ class FactorAnalyser(Family):
         floors = jnp.maximum(floors, jnp.reshape(self.floors, (1, -1)))
         cautious = self.pooled(left - (change**2).sum(axis=1))
         free = self.pooled(jnp.maximum(1 - (regression * params.loadings).sum(axis=1), 1e-9))
-        bold = jnp.clip(cautious + (self.pooled(left) - params.noise) * (1 / free**2 - 1), cautious / 8, 8 * cautious)
+        bold = jnp.clip(cautious + self.pooled(left - params.noise) * (1 / free**2 - 1), cautious / 8, 8 * cautious)
         means = params.means + e + matmul(z[:, None], params.loadings)[:, 0]
         new = FactorParams(means, loadings, jnp.maximum(bold, floors), jnp.maximum(cautious, floors))
         return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(mass > 0, range(1, a.ndim)), a, b), new, params)

@@ -15,6 +15,7 @@ from latentkit.engine.batch import Batch
 from latentkit.engine.contract import MAX_COMPONENTS, Collapse, Estimates, Family, Model, Moments, Params
 from latentkit.engine.rules import Posterior, one_hot
 from latentkit.families import simplex
+from latentkit.families.distribution import Distribution
 from latentkit.families.wrapper import Wrapper, weighted_scales
 
 PREFIX = "mixture"
@@ -149,9 +150,11 @@ class MixtureFamily(Wrapper, Family):
 
 
 def as_family(family: Any) -> Family:
-    family = family.as_family() if isinstance(family, Model) else family
+    family = family.as_family() if isinstance(family, Model | Distribution) else family
     if not isinstance(family, Family):
-        raise ValueError(f"family must be an instance of Family, such as lk.Gaussian(); got {family!r}.")
+        raise ValueError(
+            f"family must be an instance of Family or Distribution, such as lk.Gaussian(); got {family!r}."
+        )
     return family
 
 

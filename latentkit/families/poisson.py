@@ -6,12 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from latentkit.data.schema import Support
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Estimates, Moments
-from latentkit.engine.numerics import divide, log, matmul, take
+from latentkit.engine.numerics import divide, log, log_gamma, matmul, take
 from latentkit.families.columnwise import Columnwise, bounded, column_means
 
 COUNTS = Support("A count must be a whole number, 0 or more.", lambda x: (x >= 0) & (x == np.floor(x)))
@@ -63,9 +64,8 @@ class Poisson(Columnwise):
 
 
 def log_factorial(counts: Array) -> Array:
-    """From a table, and past it by Stirling's series. `lgamma` would cost more than the rest of a pass."""
-    large = jnp.maximum(counts, len(_TABLE))
-    series = (1 / 12 - (1 / 360 - 1 / (1260 * large**2)) / large**2) / large
-    stirling = (large + 0.5) * log(large) - large + math.log(2 * math.pi) / 2 + series
+    """From a table for small counts, which is exact and the fastest."""
     small = take(_TABLE.astype(counts.dtype), jnp.clip(counts, 0, len(_TABLE) - 1).astype(np.int32))
-    return jnp.where(counts < len(_TABLE), small, stirling)
+    return lax.cond(
+        counts.max() < len(_TABLE), lambda: small, lambda: jnp.where(counts < len(_TABLE), small, log_gamma(counts + 1))
+    )

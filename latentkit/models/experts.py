@@ -29,8 +29,7 @@ class MixtureOfExperts(Gated):
     gate: Gate  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __init__(self, expert: Any, n_components: int, gate: Gate | None = None) -> None:
-        super().__init__(expert, n_components, MAX_EXPERTS)
-        self._set_gate(SoftmaxGate() if gate is None else gate)
+        super().__init__(expert, n_components, MAX_EXPERTS, SoftmaxGate() if gate is None else gate)
 
     @property
     def expert(self) -> Family:

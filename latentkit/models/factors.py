@@ -1,7 +1,7 @@
 """Factor analysis and probabilistic PCA: x = mean + loadings z + noise, with z standard normal."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from latentkit.checks import estimate, one_of
 from latentkit.data.dataset import Dataset
-from latentkit.data.moments import moments
+from latentkit.data.moments import as_correlations, moments
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Estimates, Family, Model, Units, replace, weighted_sum
 from latentkit.engine.numerics import matmul
@@ -32,13 +32,13 @@ class FactorAnalysis(Wrapper, Model):
     `rotation` is None, "varimax", "promax" or "oblimin". It changes the loadings and scores, and not the fit.
     """
 
-    family: FactorAnalyser  # pyright: ignore[reportIncompatibleVariableOverride]
+    family: FactorAnalyser
     rotation: str | None
     units: ClassVar[Units] = Units.ROWS
     moments_suffice: ClassVar[bool] = True
 
     def __init__(self, n_components: int, noise: str = "diagonal", rotation: str | None = None) -> None:
-        self.family = FactorAnalyser(n_components, noise)
+        self.family = FactorAnalyser(n_components, noise)  # pyright: ignore[reportIncompatibleVariableOverride]
         self.rotation = None if rotation is None else one_of("rotation", rotation, rotations.ROTATIONS)
 
     @property
@@ -76,10 +76,11 @@ class FactorAnalysis(Wrapper, Model):
         """The leading directions for random shares of noise, by two power iterations from random ones."""
         x, weights, keys = jnp.asarray(batch.x, float), batch.weights / batch.weights.sum(), jax.random.split(key)
         means = matmul(weights[None], x)
-        variances = self.family.pooled((weights[:, None] * (x - means) ** 2).sum(axis=0, keepdims=True))
-        noise = variances * (
-            0.5 if self.family.isotropic else jax.random.uniform(keys[0], means.shape, np.float32, 0.1, 1)
-        )
+        variances = (weights[:, None] * (x - means) ** 2).sum(axis=0, keepdims=True)
+        noise = variances * jax.random.uniform(keys[0], means.shape, np.float32, 0.1, 1)
+
+        if self.family.isotropic:
+            return self._closed_form(means, (x - means) * jnp.sqrt(weights)[:, None])
 
         def covariances(scores: Float[Array, "q n"]) -> Float[Array, "q d"]:
             """Of the scores with the columns. Centring the scores spares a copy of the rows."""
@@ -93,6 +94,16 @@ class FactorAnalysis(Wrapper, Model):
             scores = matmul(whiten((gram + 1e-12 * jnp.trace(gram) * np.eye(len(gram)))[None])[0], scores)
         loadings = 0.9 * covariances(scores)[None]
         return AnalysisParams(FactorParams(means, loadings, noise, noise), jnp.eye(self.n_components))
+
+    def _closed_form(self, means: Float[Array, "1 d"], rows: Float[Array, "n d"]) -> AnalysisParams:
+        """Tipping and Bishop (1999), from the smaller Gram matrix. From elsewhere, EM can lose a faint factor."""
+        (n, d), q = rows.shape, self.n_components
+        values, vectors = jnp.linalg.eigh(matmul(rows.T, rows) if d <= n else matmul(rows, rows.T))
+        top, vectors = jnp.maximum(values[-q:], 1e-15 * values[-1])[:, None], vectors[:, -q:].T
+        noise = jnp.full((1, d), jnp.maximum(values[:-q].sum() / (d - q), 1e-14 * values[-1] / d))
+        axes = vectors if d <= n else matmul(vectors, rows) / jnp.sqrt(top)
+        loadings = axes * jnp.sqrt(jnp.maximum(top - noise, 1e-6 * noise))
+        return AnalysisParams(FactorParams(means, loadings[None], noise, noise), jnp.eye(q))
 
     def e_step(self, params: AnalysisParams, batch: Batch) -> tuple[FactorStats, Scalar]:
         stats = self.family.statistics(params.family, batch, batch.weights[None])
@@ -131,9 +142,8 @@ class FactorAnalysis(Wrapper, Model):
         df, effective = d * (d + 3) // 2 - self.n_params(params), n - 1 - (2 * d + 5) / 6 - 2 * q / 3
         if df <= 0 or min(n, data.n) <= d or effective <= 0:
             return found
-        covariance = moments(data.x, data.weights)[1]
-        spreads = np.sqrt(np.maximum(np.diagonal(covariance), 1e-300))
-        if (values := np.linalg.eigvalsh(covariance / np.outer(spreads, spreads)))[0] < 1e-12:
+        spreads, correlations = as_correlations(moments(data.x, data.weights)[1])
+        if (values := np.linalg.eigvalsh(correlations))[0] < 1e-12:
             return found
         saturated = -n / 2 * (d * math.log(2 * math.pi * math.e) + np.log(values).sum() + 2 * np.log(spreads).sum())
         chi_square = float(max(2 * (saturated - log_likelihood) * effective / n, 0))
@@ -166,4 +176,5 @@ class FactorAnalysis(Wrapper, Model):
     def column_axes(self) -> dict[str, tuple[int, ...]]:
         return {"means": (0,), "loadings": (0,), "noise": (0,)}
 
-    axis_labels = Model.axis_labels
+    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
+        return Model.axis_labels(self, estimates, names)

@@ -16,10 +16,11 @@ from latentkit.models.components import Components
 class Gated(Components):
     gate: Gate | None
 
-    def _set_gate(self, gate: Any) -> None:
+    def __init__(self, family: Any, n_components: int, most: int, gate: Any) -> None:
+        super().__init__(family, n_components, most)
         if not isinstance(gate, Gate | None):
             raise ValueError(f"gate must be an instance of a gate, such as lk.SoftmaxGate(); got {gate!r}.")
-        object.__setattr__(self, "gate", gate)
+        self.gate = gate
 
     def inner(self) -> tuple[Part, ...]:
         return (self.family,) if self.gate is None else (self.family, self.gate)

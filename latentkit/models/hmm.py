@@ -49,8 +49,7 @@ class HMM(Gated, Chain):
     def __init__(
         self, family: Any, n_components: int, allowed: Any = None, initial: str = "free", gate: Gate | None = None
     ) -> None:
-        super().__init__(family, n_components, MAX_STATES if gate is None else MAX_GATED_STATES)
-        self._set_gate(gate)
+        super().__init__(family, n_components, MAX_STATES if gate is None else MAX_GATED_STATES, gate)
         if gate is not None and initial == "stationary":
             raise ValueError(
                 "Transitions that depend on covariates have no stationary distribution. Use initial='free'."

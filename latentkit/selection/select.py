@@ -8,7 +8,7 @@ from latentkit.checks import one_of
 from latentkit.data.moments import Covariance
 from latentkit.engine.contract import Model
 from latentkit.engine.runtime import parallel_map
-from latentkit.fitting import check_model
+from latentkit.fitting import require_model
 from latentkit.options import Keywords, Options
 from latentkit.progress import Progress
 from latentkit.result import Fit
@@ -37,7 +37,7 @@ def select(
     if not 0 < len(models) <= MAX_CANDIDATES:
         raise ValueError(f"select takes 1 to {MAX_CANDIDATES:,} models, got {'more' if models else 'none'}.")
     for model in models:
-        check_model(model)
+        require_model(model)
     options = Options.of(keywords, models)
     judge = Judge(models, options.datasets(models, data), options, isinstance(data, Covariance))
     for name in criteria:

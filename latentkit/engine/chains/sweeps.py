@@ -110,7 +110,7 @@ def count(chain: Potentials, batch: Batch, visitor: Visitor, assign: Callable[[B
         starts = matmul(resp + doubt[:, None], starting.astype(float))
         return resp[:, -1:], visitor.visit(piece, Beliefs(resp, starts, moves, value))
 
-    per_slice, (_, shapes), _ = hoist(one, lanes.slice(np.int32(0)), jnp.zeros((k, 1)))
+    per_slice, (_, shapes) = hoist(one, lanes.slice(np.int32(0)), jnp.zeros((k, 1)))
 
     def body(index: Any, state: tuple[Array, Any]) -> tuple[Array, Any]:
         piece = lanes.slice(index)
@@ -157,7 +157,7 @@ class _Sweeps(ABC):
             raised += (beliefs.moves * (self.log_moves(piece) < least)).sum()
             return carry, visitor.visit(piece, beliefs), (raised, lightest)
 
-        per_slice, (_, shapes, _), _ = hoist(one, lanes.slice(np.int32(0)), messages[0], carry, np.int32(0))
+        per_slice, (_, shapes, _) = hoist(one, lanes.slice(np.int32(0)), messages[0], carry, np.int32(0))
 
         def body(count: Any, state: Any) -> Any:
             carry, total, (raised, lightest) = state

@@ -31,8 +31,12 @@ def find(
         )
 
     shares = mass / mass.sum()
-    if len(mass) > 1 and shares[k := int(mass.argmax())] > 0.5 and (diagonal(covariances)[k] < gaps**2 / 120).all():
-        return Collapse(k, f"sits on tied values: {shares[k]:.0%} of the rows are exactly on it", decisive=True)
+    variances = diagonal(covariances)
+    for k in np.flatnonzero((variances < gaps**2 / 120).all(axis=1) & (mass >= 20) & (len(mass) > 1)).tolist():
+        # Rounding alone would tie about this share of the rows.
+        by_chance = (gaps / np.sqrt(shares @ variances + (shares @ (means - shares @ means) ** 2))).prod()
+        if shares[k] > min(0.5, max(0.1, 20 * by_chance)):
+            return Collapse(k, f"sits on tied values: {shares[k]:.0%} of the rows are exactly on it", decisive=True)
 
     resolution = 4 * relative_floor(summary.epsilon) * diagonal(covariances) + (summary.epsilon * means) ** 2
     for k in _thinner(whiteners, resolution):

@@ -16,14 +16,11 @@ class Conditional(Part):
     """A part with a design."""
 
     design: Design
+    lags: ClassVar[Any] = property(lambda self: self.design.lags)
 
     @property
     def uses(self) -> tuple[str | int, ...] | None:
         return self.design.uses
-
-    @property
-    def lags(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.design.lags
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.design.arguments())})"

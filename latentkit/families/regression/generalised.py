@@ -40,7 +40,7 @@ class _Generalised(Regression):
 
     def _blank(self, intercepts: np.ndarray, n_components: int) -> Coefficients:
         values = intercepts[:, None] * np.eye(1, self.design.size)
-        return Coefficients(np.tile(values, (n_components, 1, 1)), np.zeros(n_components))
+        return Coefficients(values[None].repeat(n_components, axis=0), np.zeros(n_components))
 
     def _linear(self, params: Coefficients, batch: Batch) -> Float[Array, "k m n"]:
         k, m, f = params.values.shape
@@ -162,6 +162,11 @@ class LogisticRegression(_Generalised):
 
     def bind(self, schema: Schema) -> Self:
         bound, alphabet = super().bind(schema), schema.alphabets[0]
+        if self.classes is None and any(isinstance(symbol, float) for symbol in alphabet or ()):
+            raise ValueError(
+                f"Column {schema.name(0)} holds fractions, which are not classes. For proportions, model the counts "
+                "of successes, and pass extras={'trials': ...}."
+            )
         if alphabet and not 2 <= len(alphabet) <= MAX_CLASSES:
             raise ValueError(
                 f"LogisticRegression needs 2 to {MAX_CLASSES} classes, and {schema.name(0)} has {len(alphabet)}. "

@@ -105,7 +105,14 @@ class LinearRegression(Regression):
         noise, slopes = params.noise, self.design.varying.sum() - 1
         if few := self.too_few_rows(mass, self.normal.structure.least_rows(summary.n_columns) - 1):
             return few
-        return self.normal.collapse(noise, mass - slopes, summary)
+        if found := self.normal.collapse(noise, mass - slopes, summary):
+            return found
+        exact = self.normal.moments(noise, None).variances < 1e-3 * (summary.gaps**2 / 12).clip(
+            max=1e-8 * summary.spreads**2
+        )
+        for k in np.flatnonzero(exact.any(axis=1)).tolist():
+            return Collapse(k, f"fits {summary.names(np.flatnonzero(exact[k]))} exactly, with no noise")
+        return None
 
     def signatures(self, params: LinearParams) -> np.ndarray:
         precisions = np.abs(diagonal(params.whiteners))

@@ -64,6 +64,8 @@ class _Network(Conditional):
 
     def _check(self, n_outputs: int, what: str) -> None:
         name, size = type(self).__name__, self.design.size - 1
+        if not size:
+            raise ValueError(f"{name} needs covariates. Pass covariates=.")
         try:
             shape = jax.eval_shape(lambda row: self.network(row), jax.ShapeDtypeStruct((size,), np.float32)).shape
         except (TypeError, ValueError) as error:

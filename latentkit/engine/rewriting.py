@@ -1,23 +1,47 @@
-"""Keep batched factorisations from deadlocking when several compiled calls run at once.
+"""Operations that the CPU backend does badly, replaced in users' models as in the built-in ones.
 
-jaxlib 0.10 hands the matrices of a large batch to XLA's thread pool and blocks until they are done, often from a thread
-of that same pool. With a call on every core, every thread can end up waiting. A single matrix is factorised in place,
-so large batches are rewritten as loops, in users' models as in the built-in ones.
+- jaxlib 0.10 hands the matrices of a large batch to XLA's thread pool and blocks until they are done, often from a
+  thread of that same pool. With a call on every core, every thread can end up waiting. A single matrix is factorised
+  in place, so large batches become loops.
+- In float64, `log`, `log1p` and `lgamma` are not vectorised, and would cost more than the rest of most E-steps.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from latentkit.engine.numerics import log, log_gamma
+
 FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd", "triangular_solve"}
 SMALL = 10_000  # matrices times their size cubed; jaxlib splits no batch this small
+MANY = 256  # values, from which a vectorised function pays
 
 
-def with_single_matrices(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """The same computation, factorising large batches one matrix at a time."""
+def _log(x: Any) -> Any:
+    return jnp.where((x > 0) & (x < np.inf), log(x), jnp.where(x == 0, -np.inf, jnp.where(x > 0, x, np.nan)))
+
+
+def _log1p(x: Any) -> Any:
+    """The second term restores what the rounding of 1 + x lost."""
+    whole = lax.optimization_barrier(1 + x)
+    return _log(whole) + jnp.where((whole > 0) & (whole < 2), (x - (whole - 1)) / whole, 0)
+
+
+def _lgamma(x: Any) -> Any:
+    return lax.cond(((x > 0) & (x < 1e300)).all(), log_gamma, lax.lgamma, x)
+
+
+FUNCTIONS = {"log": _log, "log1p": _log1p, "lgamma": _lgamma}
+
+
+def rewritten(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The same computation, to rounding."""
     return _rewrite(closed) if jax.default_backend() == "cpu" else closed
 
 
@@ -36,6 +60,10 @@ def _rewrite(value: Any) -> Any:
 
 
 def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name in FUNCTIONS:
+        value: Any = equation.invars[0].aval
+        slow = value.dtype == np.float64 and value.size >= MANY
+        return _calling(FUNCTIONS[equation.primitive.name], equation) if slow else equation
     if equation.primitive.name not in FACTORISATIONS:
         params = {name: _rewrite(value) for name, value in equation.params.items()}
         return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
@@ -51,7 +79,11 @@ def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
         results = lax.map(single, [array.reshape(-1, *array.shape[len(batch) :]) for array in arrays])
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
-    (call,) = jax.make_jaxpr(jax.jit(looped))(*inputs).eqns
+    return _calling(looped, equation)
+
+
+def _calling(function: Callable[..., Any], equation: JaxprEqn) -> JaxprEqn:
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 

@@ -1,0 +1,291 @@
+"""The easy way to write a family: one row, one component, no weights and no padding."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+from latentkit.checks import estimate, listed, one_of
+from latentkit.data.summary import SAMPLE, Summary
+from latentkit.engine.batch import Batch
+from latentkit.engine.contract import Collapse, Estimates, Family, Params, replace
+from latentkit.engine.numerics import divide, matmul
+from latentkit.engine.runtime import compiled
+from latentkit.engine.trees import Packed
+from latentkit.families.constraints import CONSTRAINTS
+
+
+class Distribution(eqx.Module):
+    """Write `log_prob`, and then either `statistics` and `from_mean`, or `start` and any `constraints`.
+
+    `x` is one row, as a vector, and `params` are one component's.
+    """
+
+    constraints: ClassVar[Mapping[str, str]] = {}  # "positive", "unit", "simplex" or "positive definite", by name
+    measure: ClassVar[str | None] = None  # "continuous" or "discrete"
+
+    @abstractmethod
+    def log_prob(self, params: Params, x: Float[Array, " d"]) -> Scalar: ...
+
+    def statistics(self, x: Float[Array, " d"]) -> Any:
+        """The sufficient statistics of a row: an array, or a pytree of them."""
+        raise NotImplementedError
+
+    def from_mean(self, mean: Any) -> Params:
+        """The M-step: the likeliest parameters, given the component's mean of `statistics`."""
+        raise NotImplementedError
+
+    def start(self, x: Float[Array, "n d"]) -> dict[str, Any]:
+        """Rough parameters for a sample of all the rows, by name. The M-step is then numerical."""
+        raise NotImplementedError
+
+    def sample(self, params: Params, rng: np.random.Generator) -> Any:
+        """One row, drawn with NumPy."""
+        raise NotImplementedError(f"{type(self).__name__} defines no sample method.")
+
+    def as_family(self) -> Family:
+        own = {
+            name
+            for name in ("statistics", "from_mean", "start")
+            if getattr(type(self), name) is not getattr(Distribution, name)
+        }
+        if {"statistics", "from_mean"} <= own:
+            return _ClosedForm(self)
+        if own == {"start"}:
+            return _Numerical(self)
+        raise ValueError(
+            f"{type(self).__name__} needs either statistics and from_mean, or start; it has {listed(sorted(own)) or 'none'}."
+        )
+
+
+class _Adapter(Family):
+    """A distribution for all rows and components."""
+
+    distribution: Distribution
+    blur = 1e-6
+
+    def __repr__(self) -> str:
+        return repr(self.distribution)
+
+    @property
+    def title(self) -> str:
+        return type(self.distribution).__name__
+
+    @property
+    def measure(self) -> str | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.distribution.measure
+
+    def reads(self) -> set[str]:
+        return set()
+
+    @abstractmethod
+    def values(self, params: Params, xp: Any) -> Params:
+        """One component's parameters, as the distribution takes them."""
+
+    def rows_log_prob(self, params: Params, x: Float[Array, "n d"]) -> Float[Array, " n"]:
+        log_prob = jax.vmap(self.distribution.log_prob, (None, 1))(self.values(params, jnp), jnp.asarray(x).T)
+        if log_prob.size != len(x):
+            raise ValueError(
+                f"{self.title}.log_prob must give one number for a row, got shape {log_prob.shape[1:]}. Sum it."
+            )
+        return log_prob.reshape(len(x))
+
+    def log_prob(self, params: Params, batch: Batch) -> Float[Array, "k n"]:
+        return jax.vmap(self.rows_log_prob, (0, None))(params, batch.x).astype(jnp.result_type(batch.x))
+
+    def each(self, params: Params) -> list[Params]:
+        count = len(jax.tree.leaves(params)[0])
+        return [self.values(jax.tree.map(lambda leaf, k=k: leaf[k], params), np) for k in range(count)]
+
+    def collapse(self, params: Params, mass: np.ndarray, summary: Summary) -> Collapse | None:
+        """As many rows as parameters for a column can usually be fitted exactly."""
+        least, k = math.ceil((self.n_params(params) or 0) / len(mass) / summary.n_columns) + 1, int(mass.argmin())
+        return Collapse(k, f"holds {mass[k]:.1f} rows and needs at least {least}") if mass[k] < least - 0.1 else None
+
+    def sample(self, params: Params, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        each = self.each(params)
+        rows = [np.ravel(self.distribution.sample(each[label], rng)) for label in labels.tolist() or [0]]
+        return np.array(rows, float)[: len(labels)]
+
+    def on_rows(self, method: Callable[..., Any], batch: Batch) -> Any:
+        """`method(self, x)`. NumPy rows are repeated up to one size, so that it compiles once."""
+        if not isinstance(batch.x, np.ndarray):
+            return method(self, batch.x)
+        rows = batch.x[np.arange(SAMPLE) % len(batch.x)].astype(float)
+        return jax.tree.map(np.asarray, compiled(_call, True)(Packed.of((method, self)), rows))
+
+
+def _call(packed: Packed, x: Array) -> Any:
+    method, family = packed.unpack()
+    return method(family, x)
+
+
+def _copies(params: Params, count: int) -> Params:
+    return jax.tree.map(lambda leaf: leaf[None].repeat(count, axis=0), params)
+
+
+class _ClosedForm(_Adapter):
+    spreads: Any = None  # of each parameter, as one row moves it; set by `prepare`
+    rank: int | None = None  # the free parameters of a component; likewise
+
+    def values(self, params: Params, xp: Any) -> Params:
+        return params
+
+    def _statistics(self, x: Float[Array, "n d"]) -> Any:
+        """With the row as the last axis."""
+        return jax.tree.map(lambda leaf: leaf.astype(float), jax.vmap(self.distribution.statistics, 1, -1)(x.T))
+
+    def _from_mean(self, mean: Any) -> Params:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, float), self.distribution.from_mean(mean))
+
+    def _influence(self, x: Float[Array, "n d"]) -> tuple[Params, Params]:
+        """The fit to the rows, and how each row moves it."""
+        statistics = self._statistics(x)
+        mean = jax.tree.map(lambda leaf: leaf.mean(axis=-1), statistics)
+        params, linear = jax.linearize(self._from_mean, mean)
+        return params, jax.vmap(linear, -1)(
+            jax.tree.map(lambda leaf, centre: leaf - centre[..., None], statistics, mean)
+        )
+
+    def prepare(self, summary: Summary) -> Self:
+        """The directions in which rows can move the fit are its free parameters, whatever constraints it keeps."""
+        moves = self.on_rows(_ClosedForm._influence, Batch.of(summary.sample))[1]
+        moves = jax.tree.map(lambda leaf: np.where(np.isfinite(leaf), leaf, 0), moves)
+        spreads = jax.tree.map(lambda leaf: np.where(leaf.any(axis=0), leaf.std(axis=0), np.inf), moves)
+        scaled = [(a / b).reshape(SAMPLE, -1) for a, b in zip(*map(jax.tree.leaves, (moves, spreads)), strict=True)]
+        return replace(self, spreads=spreads, rank=int(np.linalg.matrix_rank(np.hstack(scaled), rtol=1e-6)))
+
+    def init(self, batch: Batch, n_components: int) -> Params:
+        return _copies(self.on_rows(_ClosedForm._influence, batch)[0], n_components)
+
+    def statistics(self, params: Params, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Any]:
+        def total(leaf: Array) -> Array:
+            return matmul(resp.astype(float), leaf.reshape(-1, len(batch.x)).T).reshape(len(resp), *leaf.shape[:-1])
+
+        return resp.sum(axis=1), jax.tree.map(total, self._statistics(jnp.asarray(batch.x, float)))
+
+    def m_step(self, params: Params, stats: tuple[Array, Any]) -> Params:
+        def one(old: Params, mass: Scalar, totals: Any) -> Params:
+            new = self._from_mean(jax.tree.map(lambda total: divide(total, mass, 1), totals))
+            return jax.tree.map(lambda a, b: jnp.where(mass > 0, a, b), new, old)
+
+        return jax.vmap(one)(params, *stats)
+
+    def scales(self, params: Params) -> Params:
+        if self.spreads is None:
+            return super().scales(params)
+        return jax.tree.map(
+            lambda leaf, spread: jnp.broadcast_to(1 / spread + 1e-300, leaf.shape), params, self.spreads
+        )
+
+    def n_params(self, params: Params) -> int | None:
+        return None if self.rank is None else self.rank * len(jax.tree.leaves(params)[0])
+
+
+class _Free(NamedTuple):
+    values: dict[str, Any]  # the free numbers of each parameter
+    shapes: dict[str, Any]  # an empty array for each, whose axes after the second are its shape
+    curvature: Any  # along each free number, at the last step. It does not enter the density
+
+
+class _Numerical(_Adapter):
+    """One Newton step a pass on the free numbers, with the gradient and the Hessian by autodiff."""
+
+    exact, settling = False, 8
+
+    def _constraint(self, name: str) -> Any:
+        return CONSTRAINTS[
+            one_of(f"the constraint on {name!r}", self.distribution.constraints.get(name, "real"), CONSTRAINTS)
+        ]
+
+    def values(self, params: _Free, xp: Any) -> dict[str, Any]:
+        return {n: self._constraint(n).constrain(xp, v, params.shapes[n].shape[1:]) for n, v in params.values.items()}
+
+    def _start(self, x: Float[Array, "n d"]) -> _Free:
+        given = self.distribution.start(x)
+        if not isinstance(given, dict) or self.distribution.constraints.keys() - given.keys():
+            raise ValueError(f"{self.title}.start must return a dict, with every name that is in its constraints.")
+        given = {name: jnp.asarray(value, float) for name, value in given.items()}
+        values = {name: self._constraint(name).free(jnp, value) for name, value in given.items()}
+        shapes = {name: jnp.zeros((0, *value.shape)) for name, value in given.items()}
+        return _Free(values, shapes, jnp.ones(sum(map(len, values.values()))))
+
+    def prepare(self, summary: Summary) -> Self:
+        for name, free in self.on_rows(_Numerical._start, Batch.of(summary.sample)).values.items():
+            if not np.isfinite(free).all():
+                kind = self.distribution.constraints.get(name, "finite")
+                raise ValueError(f"{self.title}.start gives a value for {name!r} that is not strictly {kind}.")
+        return self
+
+    def init(self, batch: Batch, n_components: int) -> _Free:
+        return _copies(self.on_rows(_Numerical._start, batch), n_components)
+
+    def statistics(self, params: _Free, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array, Array]:
+        def one(own: _Free, weights: Array) -> tuple[Array, Array, Array]:
+            def log_prob(vector: Array) -> Array:
+                return self.rows_log_prob(own._replace(values=_split(vector, own.values)), batch.x)
+
+            def slopes(vector: Array) -> tuple[Array, Array]:
+                return (gradient := jax.jacfwd(log_prob)(vector)), gradient
+
+            hessian, gradient = jax.jacfwd(slopes, has_aux=True)(_joined(own.values))
+            # A row that a component cannot give has no responsibility, and its derivatives may not be finite.
+            sums = (jnp.where(weights > 0, each.T, 0) @ weights for each in (gradient, hessian))
+            return weights.sum(), *sums
+
+        with jax.numpy_rank_promotion("allow"):
+            return jax.vmap(one)(params, resp.astype(float))
+
+    def m_step(self, params: _Free, stats: tuple[Array, Array, Array]) -> _Free:
+        def one(own: _Free, mass: Scalar, gradient: Array, hessian: Array) -> _Free:
+            units = jnp.sqrt(jnp.abs(jnp.diagonal(hessian))) + 1e-150
+            # Where the function curves upwards, the size of the curvature still gives a step uphill.
+            curvatures, axes = jnp.linalg.eigh(hessian / jnp.outer(units, units))
+            change = matmul(axes, matmul(axes.T, gradient / units) / jnp.maximum(jnp.abs(curvatures), 1e-8)) / units
+            limits = _joined({n: jnp.full(len(v), self._constraint(n).longest_step) for n, v in own.values.items()})
+            change = jnp.where(mass > 0, change / jnp.maximum(jnp.abs(change / limits).max(), 1), 0)
+            return own._replace(
+                values=_split(_joined(own.values) + change, own.values), curvature=divide(units**2, mass, 1)
+            )
+
+        return jax.vmap(one)(params, *stats)
+
+    def shorten(self, old: _Free, new: _Free, size: Any) -> _Free:
+        return new._replace(values=jax.tree.map(lambda a, b: a + size * (b - a), old.values, new.values))
+
+    def scales(self, params: _Free) -> _Free:
+        values = jax.vmap(_split)(jnp.sqrt(params.curvature), params.values)
+        return _Free(values, params.shapes, jnp.zeros_like(params.curvature))
+
+    def n_params(self, params: _Free) -> int:
+        return params.curvature.size
+
+    def estimates(self, params: _Free) -> Estimates:
+        return jax.tree.map(lambda *values: np.stack(values), *self.each(params))
+
+    def from_estimates(self, estimates: Mapping[str, Any], like: _Free) -> _Free:
+        values = {}
+        for name, empty in like.shapes.items():
+            given = estimate(estimates, name, (len(empty), *empty.shape[2:]))
+            with np.errstate(all="ignore"):
+                values[name] = np.stack([self._constraint(name).free(np, np.asarray(each)) for each in given])
+            if np.isnan(values[name]).any():
+                raise ValueError(
+                    f"The estimate {name!r} must be {self.distribution.constraints[name]}, got {given.tolist()}."
+                )
+        return like._replace(values=jax.tree.map(lambda free: np.nan_to_num(free, posinf=700, neginf=-700), values))
+
+
+def _joined(values: dict[str, Any]) -> Array:
+    return jnp.concatenate([values[name] for name in sorted(values)])
+
+
+def _split(vector: Array, like: dict[str, Any]) -> dict[str, Array]:
+    names = sorted(like)
+    return dict(zip(names, jnp.split(vector, np.cumsum([len(like[name]) for name in names])[:-1]), strict=True))

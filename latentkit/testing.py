@@ -29,7 +29,7 @@ class Pass(NamedTuple):
 
 
 def step_through(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Iterator[Pass]:
-    """Plain EM from the model's own `init`, without end and without compilation, so that `print` and `breakpoint` work."""
+    """Plain EM from the model's own `init`, without end or compilation, so that `print` and `breakpoint` work."""
     subject = _Subject(model, data, keywords, None)
     params, stats = None, None
     while True:
@@ -238,7 +238,7 @@ def _check_gradient(subject: _Subject, params: Params, directions: list[Params])
             slopes = {name: abs(slope(part, subject.batch())) for name, part in _by_parameter(direction).items()}
             subject.fail(
                 "a fixed point has zero gradient",
-                f"EM stops where the objective still has a slope of {abs(total):.2g}, most of it in {max(slopes, key=slopes.__getitem__)}",
+                f"EM stops at a slope of {abs(total):.2g}, most of it in {max(slopes, key=slopes.__getitem__)}",
                 "m_step does not maximise over that parameter: check its formula and the statistics behind it.",
             )
 

@@ -1,4 +1,4 @@
-"""Bayesian linear regression by evidence maximisation: y = x . b + noise, with b ~ N(0, I / alpha), noise ~ N(0, 1 / beta).
+"""Regression by evidence maximisation: y = x . b + noise, with b ~ N(0, I / alpha) and noise ~ N(0, 1 / beta).
 
 The latent variable b is shared by all rows, so the evidence is no sum over them. The free energy is, but for one term:
 

@@ -1,7 +1,7 @@
 """Normal regression in which some responses are only known to be at least their value: `extras["censored"]`.
 
-The latent variable is the true response. With a = (y - mean) / sd and the hazard h = pdf(a) / (1 - cdf(a)), its residual
-e has E e = sd h and E e^2 = sd^2 (1 + a h) in a censored row. The M-step is least squares on those moments.
+The latent variable is the true response. With a = (y - mean) / sd and the hazard h = pdf(a) / (1 - cdf(a)), its
+residual e has E e = sd h and E e^2 = sd^2 (1 + a h) in a censored row. The M-step is least squares on those moments.
 """
 
 import jax.numpy as jnp

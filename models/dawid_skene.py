@@ -1,7 +1,7 @@
-"""Rater agreement (Dawid and Skene, 1979). A row is an item and a column a rater; a cell is a class from 0, or -1 if unrated.
+"""Rater agreement (Dawid and Skene, 1979). Rows are items and columns raters; a cell is a class, or -1 if unrated.
 
-The latent variable is the item's true class k, and rater j reports class c with probability confusion[k, j, c]. That is a
-mixture: the M-step is each rater's share of each report, among the items of class k that they rated. Start from the
+The latent variable is the item's true class k, and rater j reports class c with probability confusion[k, j, c]. That is
+a mixture: the M-step is each rater's share of each report, among the items of class k that they rated. Start from the
 majority vote, `init=votes`, so that component k is class k.
 """
 

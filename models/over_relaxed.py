@@ -1,7 +1,7 @@
 """Adaptive over-relaxed EM (Salakhutdinov and Roweis, 2003): go `length` times as far as the EM step.
 
-The length grows while that succeeds, and returns to 2 when it fails. The loop keeps a jump only if the objective has not
-fallen, so this ascends on every model.
+The length grows while that succeeds, and returns to 2 when it fails. The loop keeps a jump only if the objective has
+not fallen, so this ascends on every model.
 """
 
 import jax.numpy as jnp

@@ -1,8 +1,8 @@
 """Quantile regression: minimise the sum of |r| / 2 + (quantile - 1/2) r over the residuals r.
 
-There is no latent variable. With a = sqrt(r^2 + smoothing^2) in place of |r|, the tangent bound a <= (a^2 + a0^2) / (2 a0)
-makes each step a weighted least-squares problem (after Hunter and Lange, 2000). The objective is minus the loss, so there
-is no likelihood and no BIC. `smoothing` is in the response's units.
+There is no latent variable. With a = sqrt(r^2 + smoothing^2) in place of |r|, the tangent bound a <= (a^2 + a0^2) / (2
+a0) makes each step a weighted least-squares problem (after Hunter and Lange, 2000). The objective is minus the loss, so
+there is no likelihood and no BIC. `smoothing` is in the response's units.
 """
 
 import jax.numpy as jnp

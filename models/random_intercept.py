@@ -1,10 +1,11 @@
-"""A regression with a random intercept for each group: y = x . coefficients + u + e, u ~ N(0, between), e ~ N(0, within).
+"""A random intercept for each group: y = x . coefficients + u + e, with u ~ N(0, between) and e ~ N(0, within).
 
 For a group of m rows whose residuals sum to s, the latent u is normal with
 
     variance v = 1 / (m / within + 1 / between)    and mean u = v s / within.
 
-The M-step is between = the mean over groups of u^2 + v, and least squares on y - u, with v added to each squared residual.
+The M-step is between = the mean over groups of u^2 + v, and least squares on y - u, with v added to each squared
+residual.
 """
 
 import jax.numpy as jnp

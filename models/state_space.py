@@ -1,8 +1,8 @@
 """A linear Gaussian state-space model: z[t] = transition z[t - 1] + N(0, I), x[t] = loadings z[t] + N(0, diag(noise)).
 
-The first state is N(0, I). The E-step is the Kalman filter and the Rauch-Tung-Striebel smoother, which give E z[t] z[t]'
-and E z[t] z[t - 1]'. The M-step is two regressions on those moments (Shumway and Stoffer, 1982). Give the sequences as a
-list, or by `groups` or `lengths`, and centre the columns.
+The first state is N(0, I). The E-step is the Kalman filter and the Rauch-Tung-Striebel smoother, which give E z[t]
+z[t]' and E z[t] z[t - 1]'. The M-step is two regressions on those moments (Shumway and Stoffer, 1982). Give the
+sequences as a list, or by `groups` or `lengths`, and centre the columns.
 """
 
 import jax

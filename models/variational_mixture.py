@@ -1,7 +1,7 @@
 """A variational Bayes mixture of Gaussians with diagonal covariances. Surplus components empty themselves.
 
-The prior is Dirichlet(`concentration`) on the proportions, and in each column precision ~ Gamma(1, 1) and
-mean ~ N(0, 1 / precision), so standardise the data. The parameters are those of the posterior q, which has the same form:
+The prior is Dirichlet(`concentration`) on the proportions, and in each column precision ~ Gamma(1, 1) and mean ~ N(0, 1
+/ precision), so standardise the data. The parameters are those of the posterior q, which has the same form:
 Dirichlet(concentration + count), Gamma(1 + count / 2, rate) and N(mean, 1 / ((1 + count) precision)). The objective is
 
     sum log sum_k exp E_q log p(x, k)  -  KL(q || prior),

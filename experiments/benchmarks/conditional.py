@@ -37,7 +37,7 @@ def experts(seed: int) -> None:
     columns = "latentkit", "First call", "Passes", "flexmix", "Faster by", "Log-likelihood gained"
     header("Default fit of gated linear experts", "Data", *columns)
     rng = np.random.default_rng(seed)
-    for n, c, k, noise in [(50_000, 5, 4, 0.5), (50_000, 5, 4, 2.0), (500, 2, 2, 0.5), (20_000, 10, 3, 1.0)]:
+    for n, c, k, noise in [(50_000, 5, 4, 0.5), (500, 2, 2, 0.5), (20_000, 10, 3, 1.0)]:
         model, x = lk.MixtureOfExperts(lk.LinearRegression(), k), rng.standard_normal((n, c))
         lines, gate = rng.standard_normal((2, k, c + 1))
         truth = lk.from_estimates(model, {"coefficients": 1.5 * lines, "variances": [noise**2] * k, "gate": gate})

@@ -71,7 +71,7 @@ def distributions(seed: int) -> None:
     columns = "Own pass", "Built-in", "Over the built-in", "NumPy", "Faster by", "Default fit", "From the density alone"
     header("A user's Distribution on a million rows", "Family, columns, K", *columns, "Over", "Log-likelihood gained")
     rng = np.random.default_rng(seed)
-    for d, k in [(1, 3), (4, 5), (10, 10)]:
+    for d, k in [(1, 3), (4, 5), (8, 4)]:
         labels = rng.integers(k, size=10**6)
         counts = rng.poisson((3 + rng.permuted(np.tile(12.0 * np.arange(k)[:, None], d), axis=0))[labels]).astype(float)
         values = rng.standard_normal((10**6, d)) + 4 * rng.permuted(np.tile(np.arange(k)[:, None], d), axis=0)[labels]
@@ -117,11 +117,7 @@ def many_fits(seed: int) -> None:
     theirs, scores = timed(lambda: [200 * peer().fit(x).lower_bound_ for x in data[:500]], 1)
     one = partial(lk.solve, model, lk.from_estimates(model, start).params, tol=1e-4)
     with jax.enable_x64(True):
-        for name, mapped in {
-            "lax.map": partial(jax.lax.map, one),
-            "lax.map, 32 at a time": partial(jax.lax.map, one, batch_size=32),
-            "vmap": jax.vmap(one),
-        }.items():
+        for name, mapped in {"lax.map": partial(jax.lax.map, one), "vmap": jax.vmap(one)}.items():
             work = partial(lambda call: np.asarray(call(data).objective), jax.jit(mapped))
             first, (ours, found) = timed(work, 1)[0], timed(work, 2)
             row(

@@ -111,8 +111,8 @@ class Problem:
             if np.asarray(leaf).any() and (np.isfinite(objective) or np.isfinite(leaf).all())
         ][:1]:
             raise ValueError(
-                f"In {self.model.title}, {name} does not use batch.weights. Blocks are padded with rows of weight zero, "
-                "so every statistic must be a weighted sum over the rows. A constant belongs in m_step or log_prior."
+                f"In {self.model.title}, {name} does not use batch.weights. Blocks are padded with rows of weight "
+                "zero, so every statistic must be a weighted sum. A constant belongs in m_step or log_prior."
             )
 
     def begin_at(self, x: np.ndarray) -> None:

@@ -6,6 +6,7 @@
 - In float64, `log`, `log1p` and `lgamma` are not vectorised, and would cost more than the rest of most E-steps.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
 from latentkit.engine.numerics import log, log_gamma
 
@@ -42,31 +43,47 @@ FUNCTIONS = {"log": _log, "log1p": _log1p, "lgamma": _lgamma}
 
 def rewritten(closed: ClosedJaxpr) -> ClosedJaxpr:
     """The same computation, to rounding."""
-    return _rewrite(closed) if jax.default_backend() == "cpu" else closed
+    return _rewrite(closed, _for_the_cpu) if jax.default_backend() == "cpu" else closed
 
 
-def _rewrite(value: Any) -> Any:
-    """`value` with every computation inside it rewritten; the same object if nothing changes."""
+def with_short_sums_written_out(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`. Once mapped over rows, such a sum fuses with its terms, and a reduction does not."""
+
+    def written_out(equation: JaxprEqn) -> JaxprEqn:
+        terms: Any = equation.invars[0].aval if equation.primitive.name == "reduce_sum" else None
+        if terms is None or not 0 < terms.size <= 32 or len(equation.params["axes"]) < terms.ndim:
+            return equation
+        return _calling(lambda values: functools.reduce(jnp.add, values.ravel()), equation)
+
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results = jaxpr_as_fun(_rewrite(closed, written_out))(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _rewrite(value: Any, rule: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """`value` with every equation inside it rewritten by the rule; the same object if nothing changes."""
     if type(value) is tuple:
-        parts = tuple(map(_rewrite, value))
+        parts = tuple(_rewrite(part, rule) for part in value)
         return value if _same(parts, value) else parts
+    if isinstance(value, JaxprEqn):
+        params = {name: _rewrite(each, rule) for name, each in value.params.items()}
+        return rule(value) if _same(params.values(), value.params.values()) else value.replace(params=params)
     if isinstance(value, Jaxpr):
-        equations = list(map(_rewrite_equation, value.eqns))
+        equations = [_rewrite(equation, rule) for equation in value.eqns]
         return value if _same(equations, value.eqns) else value.replace(eqns=equations)
     if isinstance(value, ClosedJaxpr):
-        jaxpr = _rewrite(value.jaxpr)
+        jaxpr = _rewrite(value.jaxpr, rule)
         return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
     return value
 
 
-def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
+def _for_the_cpu(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive.name in FUNCTIONS:
         value: Any = equation.invars[0].aval
         slow = value.dtype == np.float64 and value.size >= MANY
         return _calling(FUNCTIONS[equation.primitive.name], equation) if slow else equation
     if equation.primitive.name not in FACTORISATIONS:
-        params = {name: _rewrite(value) for name, value in equation.params.items()}
-        return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
+        return equation
     inputs: list[Any] = [atom.aval for atom in equation.invars]
     batch = inputs[0].shape[:-2]
     if math.prod(batch) == 1 or max(value.size for value in inputs) * max(inputs[0].shape[-2:]) <= SMALL:

@@ -11,7 +11,7 @@ import jax
 _REMEDIES = {
     jax.errors.TracerArrayConversionError: "passes a traced value to NumPy. Use jax.numpy there",
     jax.errors.TracerBoolConversionError: "uses a traced value in a Python if, while, and or or. Use jnp.where there",
-    jax.errors.NonConcreteBooleanIndexError: "selects by a traced mask, which would change a shape. Multiply by the mask",
+    jax.errors.NonConcreteBooleanIndexError: "selects by a traced mask, which changes a shape. Multiply by it",
     jax.errors.TracerIntegerConversionError: "needs a Python int of a traced value. Take sizes from shapes",
     jax.errors.ConcretizationTypeError: "needs the Python value of a traced array. Keep it an array",
 }

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from latentkit.checks import whole_number
 from latentkit.engine import loop
@@ -12,7 +13,7 @@ from latentkit.engine.algorithms import EM, Algorithm, Squarem
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Model, Params
 from latentkit.engine.loop import Gauges, Limits, Setup, State
-from latentkit.engine.trees import Layout
+from latentkit.engine.trees import Layout, Packed
 
 
 class Solution(NamedTuple):
@@ -35,17 +36,26 @@ def solve(
 ) -> Solution:
     """One run from `params` on a `Batch`, or on an array of rows by columns, under `jit`, `vmap` or `lax.map`.
 
-    With `tol=0` it takes exactly `max_passes` steps, of plain EM by default, and `grad` can go through it. Otherwise the
-    default is `Squarem()`. There is no search and no check of the data or of collapse, and the precision is JAX's own.
+    With `tol=0` it takes exactly `max_passes` steps, of plain EM by default, and `grad` can go through it. Otherwise
+    the default is `Squarem()`. There is no search and no check of the data or of collapse, and the precision is JAX's.
     """
     batch = (batch if isinstance(batch, Batch) else Batch.of(batch)).select(jnp.asarray)
     if batch.x.ndim != 2:
         raise ValueError(f"solve needs rows by columns, got shape {batch.x.shape}. For many data sets, use jax.vmap.")
     fixed, params = isinstance(tol, int | float) and tol == 0, jax.tree.map(jnp.asarray, params)
-    setup = Setup(model, algorithm or (EM() if fixed else Squarem()), Layout.of(params))
-    limits = Limits(
-        max_passes, tol, jnp.finfo(jnp.result_type(batch.x, float)).eps, batch.weights.sum(), 0, jnp.asarray(seed)
-    )
+    setup = Packed.of(Setup(model, algorithm or (EM() if fixed else Squarem()), Layout.of(params)))
+    if fixed:
+        return _solve(setup, params, batch, whole_number("max_passes", max_passes, 0), 0, seed, fixed=True)
+    # Runs that stop at their own times are done in turn on a CPU. In step, each would wait for the slowest.
+    run = sequential_vmap(lambda *arguments: _solve(*arguments)) if jax.default_backend() == "cpu" else _solve
+    return run(setup, params, batch, max_passes, tol, seed)
+
+
+def _solve(
+    packed: Packed, params: Params, batch: Batch, max_passes: Any, tol: Any, seed: Any, *, fixed: bool = False
+) -> Solution:
+    setup, epsilon = packed.unpack(), jnp.finfo(jnp.result_type(batch.x, float)).eps
+    model, limits = setup.model, Limits(max_passes, tol, epsilon, batch.weights.sum(), 0, jnp.asarray(seed))
 
     def one_pass(state: State) -> State:
         rule = loop.rule_at(setup, Gauges(*state.gauges).passes + 1, limits)
@@ -61,7 +71,7 @@ def solve(
     memory = jax.tree.map(jnp.asarray, setup.algorithm.init(x))
     state = State(x, x, x, (None, None), memory, jnp.array(Gauges(loop.LANDING), float))
     if fixed:
-        length = whole_number("max_passes", max_passes, 0) + 1
+        length = max_passes + 1
         state = lax.scan(
             lambda old, _: (lax.cond(running(old), one_pass, lambda same: same, old), None), state, length=length
         )[0]

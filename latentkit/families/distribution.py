@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -11,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
 
-from latentkit.checks import estimate, listed, one_of
+from latentkit.checks import estimate, one_of
 from latentkit.data.summary import SAMPLE, Summary
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Collapse, Estimates, Family, Params, replace
-from latentkit.engine.numerics import divide, matmul
+from latentkit.engine.numerics import divide, matmul, take
+from latentkit.engine.rewriting import with_short_sums_written_out
 from latentkit.engine.runtime import compiled
 from latentkit.engine.trees import Packed
 from latentkit.families.constraints import CONSTRAINTS
@@ -59,9 +61,7 @@ class Distribution(eqx.Module):
             return _ClosedForm(self)
         if own == {"start"}:
             return _Numerical(self)
-        raise ValueError(
-            f"{type(self).__name__} needs either statistics and from_mean, or start; it has {listed(sorted(own)) or 'none'}."
-        )
+        raise ValueError(f"{type(self).__name__} needs either statistics and from_mean, or start and neither of those.")
 
 
 class _Adapter(Family):
@@ -89,7 +89,9 @@ class _Adapter(Family):
         """One component's parameters, as the distribution takes them."""
 
     def rows_log_prob(self, params: Params, x: Float[Array, "n d"]) -> Float[Array, " n"]:
-        log_prob = jax.vmap(self.distribution.log_prob, (None, 1))(self.values(params, jnp), jnp.asarray(x).T)
+        log_prob = jax.vmap(partial(with_short_sums_written_out, self.distribution.log_prob), (None, 1))(
+            self.values(params, jnp), jnp.asarray(x).T
+        )
         if log_prob.size != len(x):
             raise ValueError(
                 f"{self.title}.log_prob must give one number for a row, got shape {log_prob.shape[1:]}. Sum it."
@@ -191,11 +193,15 @@ class _ClosedForm(_Adapter):
 class _Free(NamedTuple):
     values: dict[str, Any]  # the free numbers of each parameter
     shapes: dict[str, Any]  # an empty array for each, whose axes after the second are its shape
-    curvature: Any  # along each free number, at the last step. It does not enter the density
+    hessian: Any  # for a row, when it was last worked out. It does not enter the density
+    drift: Any  # how far the parameters have moved since, in standard deviations of a row; likewise
 
 
 class _Numerical(_Adapter):
-    """One Newton step a pass on the free numbers, with the gradient and the Hessian by autodiff."""
+    """One Newton step a pass on the free numbers, with the gradient and the Hessian by autodiff.
+
+    The Hessian costs the most, so it is kept while the parameters hardly move.
+    """
 
     exact, settling = False, 8
 
@@ -214,7 +220,7 @@ class _Numerical(_Adapter):
         given = {name: jnp.asarray(value, float) for name, value in given.items()}
         values = {name: self._constraint(name).free(jnp, value) for name, value in given.items()}
         shapes = {name: jnp.zeros((0, *value.shape)) for name, value in given.items()}
-        return _Free(values, shapes, jnp.ones(sum(map(len, values.values()))))
+        return _Free(values, shapes, jnp.eye(sum(map(len, values.values()))), jnp.ones(()))
 
     def prepare(self, summary: Summary) -> Self:
         for name, free in self.on_rows(_Numerical._start, Batch.of(summary.sample)).values.items():
@@ -227,44 +233,48 @@ class _Numerical(_Adapter):
         return _copies(self.on_rows(_Numerical._start, batch), n_components)
 
     def statistics(self, params: _Free, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array, Array]:
-        def one(own: _Free, weights: Array) -> tuple[Array, Array, Array]:
-            def log_prob(vector: Array) -> Array:
-                return self.rows_log_prob(own._replace(values=_split(vector, own.values)), batch.x)
-
-            def slopes(vector: Array) -> tuple[Array, Array]:
-                return (gradient := jax.jacfwd(log_prob)(vector)), gradient
-
-            hessian, gradient = jax.jacfwd(slopes, has_aux=True)(_joined(own.values))
+        def value(vector: Array, own: _Free, weights: Array) -> Scalar:
             # A row that a component cannot give has no responsibility, and its derivatives may not be finite.
-            sums = (jnp.where(weights > 0, each.T, 0) @ weights for each in (gradient, hessian))
-            return weights.sum(), *sums
+            x = jnp.where(weights[:, None] > 0, batch.x, take(batch.x, weights.argmax())[None])
+            return weights @ self.rows_log_prob(own._replace(values=_split(vector, own.values)), x)
 
-        with jax.numpy_rank_promotion("allow"):
-            return jax.vmap(one)(params, resp.astype(float))
+        def derivative(order: Callable[..., Any]) -> Array:
+            values = jax.vmap(order(value))(jax.vmap(_joined)(params.values), params, resp.astype(float))
+            return jnp.where(jnp.expand_dims(resp.any(axis=1), range(1, values.ndim)), values, 0)
+
+        stale = batch.labels is not None or jnp.max(params.drift) > 0.2
+        hessian = jax.lax.cond(stale, lambda: derivative(jax.hessian), lambda: jnp.zeros(params.hessian.shape))
+        return resp.sum(axis=1), derivative(jax.grad), hessian
 
     def m_step(self, params: _Free, stats: tuple[Array, Array, Array]) -> _Free:
         def one(own: _Free, mass: Scalar, gradient: Array, hessian: Array) -> _Free:
+            fresh = hessian.any()
+            hessian, gradient = jnp.where(fresh, divide(hessian, mass, 0), own.hessian), divide(gradient, mass, 0)
             units = jnp.sqrt(jnp.abs(jnp.diagonal(hessian))) + 1e-150
             # Where the function curves upwards, the size of the curvature still gives a step uphill.
             curvatures, axes = jnp.linalg.eigh(hessian / jnp.outer(units, units))
             change = matmul(axes, matmul(axes.T, gradient / units) / jnp.maximum(jnp.abs(curvatures), 1e-8)) / units
             limits = _joined({n: jnp.full(len(v), self._constraint(n).longest_step) for n, v in own.values.items()})
-            change = jnp.where(mass > 0, change / jnp.maximum(jnp.abs(change / limits).max(), 1), 0)
-            return own._replace(
-                values=_split(_joined(own.values) + change, own.values), curvature=divide(units**2, mass, 1)
-            )
+            change = change / jnp.maximum(jnp.abs(change / limits).max(), 1)
+            moved = jnp.maximum(jnp.abs(change * units), jnp.abs(change / limits)).max()
+            drift = jnp.where(fresh | (mass == 0), 0, own.drift) + moved
+            return _Free(_split(_joined(own.values) + change, own.values), own.shapes, hessian, drift)
 
         return jax.vmap(one)(params, *stats)
 
     def shorten(self, old: _Free, new: _Free, size: Any) -> _Free:
-        return new._replace(values=jax.tree.map(lambda a, b: a + size * (b - a), old.values, new.values))
+        return new._replace(
+            values=jax.tree.map(lambda a, b: a + size * (b - a), old.values, new.values), drift=new.drift + 1 - size
+        )
 
     def scales(self, params: _Free) -> _Free:
-        values = jax.vmap(_split)(jnp.sqrt(params.curvature), params.values)
-        return _Free(values, params.shapes, jnp.zeros_like(params.curvature))
+        values = jax.vmap(_split)(
+            jnp.sqrt(jnp.abs(jnp.diagonal(params.hessian, axis1=1, axis2=2))) + 1e-300, params.values
+        )
+        return _Free(values, params.shapes, jnp.zeros_like(params.hessian), jnp.zeros_like(params.drift))
 
     def n_params(self, params: _Free) -> int:
-        return params.curvature.size
+        return params.hessian[:, 0].size
 
     def estimates(self, params: _Free) -> Estimates:
         return jax.tree.map(lambda *values: np.stack(values), *self.each(params))

@@ -16,8 +16,6 @@ import latentkit as lk
 if TYPE_CHECKING:
     import pandas as pd
 
-    from latentkit.data.tables import TableSource
-
 app = App(name="latentkit", help="Fit latent-variable models to tables.", version=lk.__version__)
 
 Names = Annotated[list[str] | None, Parameter(consume_multiple=True, negative="")]
@@ -114,6 +112,7 @@ def fit(
         as_json: Print the chosen model as one JSON object.
         reading: How the file is written.
     """
+    from latentkit import outputs
     from latentkit.grid import Grid
     from latentkit.saving import atomic
 
@@ -153,7 +152,7 @@ def fit(
     covariates = list(dict.fromkeys([*(used if targets else ()), *gated]))
     left_out = {name: why for name, why in left_out.items() if name not in (*targets, *covariates)}
     models = replace(grid, uses=tuple(used) if targets and gated else None).models(",".join(components or ()))
-    source = _source(table, targets or used)
+    source = outputs.file_source(table, targets or used)
     data = source if n_obs is None else lk.Covariance(source, n_obs)
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
@@ -161,7 +160,7 @@ def fit(
     options |= {"weights": weights, "groups": groups, "covariates": covariates or None, "extras": extras or None}
     choice = lk.select(models, data, criterion=_split(criterion) or "bic", init=init, **options)
     if paths:
-        tables = [choice.table, *([_predictions(choice.best, source, groups)] if n_obs is None else [])]
+        tables = [choice.table, *([outputs.predictions(choice.best, source, groups)] if n_obs is None else [])]
         choice.best.save(paths[0])
         for path, written in zip(paths[1:], tables, strict=True):
             with atomic(path) as stream:
@@ -200,6 +199,7 @@ def predict(
         overwrite: Replace that file if it exists.
         reading: How the file is written.
     """
+    from latentkit import outputs
     from latentkit.saving import atomic
 
     _use_compilation_cache()
@@ -208,12 +208,12 @@ def predict(
     groups = groups or fitted.groups
     given = lk.read_table(file, **asdict(reading or Reading()))
     if fitted.covariates and not columns and not any(name in given for name in fitted.columns or ()):
-        table = _means(fitted, _source(given, []), groups)
+        table = outputs.means(fitted, outputs.file_source(given, []), groups)
     else:
         used, left_out = _columns(given, columns or fitted.columns, {groups: "groups"}, groups, bool(fitted.alphabets))
         if not used:
             raise ValueError(_no_columns(file, left_out))
-        table = _predictions(fitted, _source(given, used), groups)
+        table = outputs.predictions(fitted, outputs.file_source(given, used), groups)
     if out is None:
         table.to_csv(sys.stdout, index=False)
     else:
@@ -244,56 +244,6 @@ def _no_columns(file: Path, left_out: dict[str, str]) -> str:
     )
 
 
-def _source(table: "pd.DataFrame", columns: list[str]) -> "TableSource":
-    from latentkit.data.tables import TableSource
-
-    return TableSource(table, columns, (), first_row=1)
-
-
-def _numbered(columns: dict[str, Any]) -> "pd.DataFrame":
-    """A table with a line for each row of the file. A matrix gives a column for each of its own."""
-    import pandas as pd
-
-    parts = [
-        pd.Series(v, name=name) if v.ndim == 1 else pd.DataFrame(v).add_prefix(f"{name}_")
-        for name, v in columns.items()
-    ]
-    table = pd.concat(parts, axis=1)
-    table.insert(0, "row", table.index + 1)
-    return table
-
-
-def _means(fitted: "lk.Fit", source: "TableSource", groups: str | None) -> "pd.DataFrame":
-    """A row that lacks a covariate has none."""
-    table = source.table.to_native()
-    needed = [*(fitted.covariates or ()), *(name for name in fitted.extras.values() if name in table)]
-    rows = table.index if fitted.in_time else table.index[table.filter(needed).notna().all(axis=1)]
-    known = _source(table.loc[rows], source.names)
-    means = {
-        "mean": fitted.predict_mean(known, groups=groups),
-        "variance": fitted.predict_variance(known, groups=groups),
-    }
-    return _numbered(means).set_index(rows).reindex(table.index).assign(row=table.index + 1)
-
-
-def _predictions(fitted: "lk.Fit", source: "TableSource", groups: str | None) -> "pd.DataFrame":
-    """A row with no values has only its number, and its mean if that follows from covariates."""
-    import pandas as pd
-
-    latent = fitted.predict(source, groups=groups)
-    scores = {} if isinstance(fitted.model, lk.HMM) else {"log_prob": fitted.log_prob(source, groups=groups)}
-    if latent.ndim == 2:
-        table, seen = _numbered({**scores, "factor": latent}), latent[:, 0] == latent[:, 0]
-    else:
-        posterior = fitted.posterior(source, groups=groups)
-        table, seen = (
-            _numbered({"label": pd.array(latent, dtype="Int64"), **scores, "posterior": posterior}),
-            latent >= 0,
-        )
-    table.loc[~seen, table.columns[1:]] = None
-    return table.merge(_means(fitted, source, groups), on="row") if fitted.conditional else table
-
-
 def _record(choice: "lk.Selection", left_out: dict[str, str]) -> dict[str, Any]:
     from latentkit.saving import facts
 
@@ -309,11 +259,11 @@ def _record(choice: "lk.Selection", left_out: dict[str, str]) -> dict[str, Any]:
     return {**chosen, **facts(best), **extra, "criterion": choice.criterion, "left_out": left_out, "ranking": ranking}
 
 
-def _protect(outputs: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
-    for path in outputs:
+def _protect(paths: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    for path in paths:
         if path.is_dir() or path.parent.is_file():
             raise ValueError(f"Cannot write {path}: --out names a folder for fit, and a file for predict.")
-    for path in filter(Path.exists, outputs):
+    for path in filter(Path.exists, paths):
         if any(given.exists() and path.samefile(given) for given in inputs):
             raise ValueError(f"{path} is an input, so it cannot be the output. Choose another --out.")
         if not overwrite:

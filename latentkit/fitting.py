@@ -9,7 +9,8 @@ import numpy as np
 from latentkit.data.dataset import Dataset
 from latentkit.engine.contract import Collapse, Discrete, Model, Units, possible
 from latentkit.engine.loop import Status
-from latentkit.engine.problem import Problem, Run, Start, capacity_for
+from latentkit.engine.problem import Problem, Start, capacity_for
+from latentkit.engine.run import Run
 from latentkit.engine.runtime import serial_blas
 from latentkit.engine.search import Found, Search
 from latentkit.given import given_start

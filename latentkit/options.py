@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, fields
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
@@ -16,18 +16,14 @@ from latentkit.data.tables import as_source, is_table
 from latentkit.engine.algorithms import Algorithm, Squarem
 from latentkit.engine.contract import Model, Units
 from latentkit.engine.starts import STARTS
+from latentkit.predictor import DataKeywords
 from latentkit.reading import Given, label_columns, read, refuse_unread
 from latentkit.result import Fit
 
 MAX_STARTS = 100_000
 
 
-class Keywords(TypedDict, total=False):
-    columns: Any
-    covariates: Any
-    extras: Mapping[str, Any] | None
-    groups: Any
-    lengths: Any
+class Keywords(DataKeywords, total=False):
     weights: Any
     init: Any
     n_starts: int | None

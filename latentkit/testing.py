@@ -31,13 +31,13 @@ class Pass(NamedTuple):
 def step_through(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Iterator[Pass]:
     """Plain EM from the model's own `init`, without end or compilation, so that `print` and `breakpoint` work."""
     subject = _Subject(model, data, keywords, None)
-    params, stats = None, None
+    model, params, stats = subject.model, None, None
     while True:
         with jax.enable_x64(True), jax.disable_jit():
             batch = subject.batch().select(jnp.asarray)
-            params = _init(subject.model, subject.seed, batch) if stats is None else subject.model.m_step(params, stats)
-            stats, objective = _evaluate(subject.model, params, batch)
-        yield Pass(*jax.tree.map(np.asarray, (params, stats)), float(objective))
+            params = _init(model, subject.seed, batch) if stats is None else _m_step(model, params, stats)
+            stats, objective = _evaluate(model, params, batch)
+        yield Pass(jax.tree.map(np.asarray, params), jax.tree.map(np.asarray, stats), float(np.asarray(objective)))
 
 
 def check_model(model: Model, data: Any, **keywords: Unpack[Keywords]) -> None:

@@ -18,8 +18,9 @@ from latentkit.engine.chains.contract import Chain
 from latentkit.engine.contract import Discrete
 from latentkit.engine.loop import Status
 from latentkit.engine.moves import Move, Moves
-from latentkit.engine.problem import Problem, Run, Score, Start
+from latentkit.engine.problem import Problem, Score, Start
 from latentkit.engine.rows import Rows
+from latentkit.engine.run import Run
 from latentkit.engine.runtime import parallel_map
 from latentkit.engine.starts import (
     VARIED,

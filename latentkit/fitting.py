@@ -60,7 +60,10 @@ def steps(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Iterator[Fit
 
 def require_model(model: Any) -> None:
     if not isinstance(model, Model):
-        raise ValueError(f"Expected a model, such as lk.GaussianMixture(3), before the data; got {type(model)}.")
+        raise ValueError(
+            f"Expected a model, such as lk.GaussianMixture(3), before the data; got {type(model)}. "
+            "A family or a distribution goes inside one: lk.Mixture(family, 3)."
+        )
 
 
 def warn_unless_converged(result: Fit, stacklevel: int = 3) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from latentkit.data.dataset import Drawn
 from latentkit.engine import loop
 from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Model, Params, Stats, Units
+from latentkit.engine.contract import Discrete, Model, Params, Stats, Units
 from latentkit.engine.runtime import compiled
 from latentkit.engine.trees import Packed
 from latentkit.fitting import require_model
@@ -49,10 +49,10 @@ def check_model(model: Model, data: Any, **keywords: Unpack[Keywords]) -> None:
     params = subject.run(_init, subject.seed, subject.batch())
     _check_shapes(subject, params)
     _check_sums(subject, subject.step(params, subject.batch()))
-    params, settled = _check_ascent(subject, params)
+    start, (params, settled) = params, _check_ascent(subject, params)
     directions = [_direction(subject, params, np.random.default_rng(seed)) for seed in range(4)]
     if settled:
-        _check_gradient(subject, params, directions)
+        _check_gradient(subject, params, directions + _never_moved(subject, start, params))
     _check_samples(subject, params, directions)
 
 
@@ -199,7 +199,8 @@ def _check_ascent(subject: _Subject, params: Params) -> tuple[Params, bool]:
             subject.fail(
                 "every step ascends",
                 f"step {count} takes the objective from {objective:.8g} to {value:.8g}, most likely through {name}",
-                "Check its formula in m_step, and that e_step's objective is the one that m_step raises.",
+                "Check its formula in m_step, and that e_step's objective is the one that m_step raises."
+                + ("" if np.isfinite(value) else " Or a component has collapsed: try fewer, or more data."),
             )
         params, gain, objective = new, value - objective, value
         if count >= 3 and abs(gain) < 1e-13 * size:
@@ -223,6 +224,14 @@ def _direction(subject: _Subject, params: Params, rng: np.random.Generator) -> P
         return jax.tree.map(
             lambda a, b: np.nan_to_num((a - b) / 2e-4), *(subject.run(_m_step, params, s) for s in ends)
         )
+
+
+def _never_moved(subject: _Subject, start: Params, params: Params) -> list[Params]:
+    """A direction in the parameters that no step has changed. A mixture may hold some on purpose."""
+    held = jax.tree.map(
+        lambda old, new: 0.01 * np.nan_to_num(np.abs(new) + (new == 0)) * (old == new).all(), start, params
+    )
+    return [] if isinstance(subject.model, Discrete) else [held]
 
 
 def _by_parameter(direction: Params) -> dict[str, Params]:

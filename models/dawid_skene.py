@@ -26,6 +26,9 @@ class Ratings(lk.Distribution):
         mean = jnp.maximum(mean, 1e-30)  # a rater may have seen no item of a class
         return {"confusion": mean / mean.sum(axis=1, keepdims=True)}
 
+    def n_params(self, params):
+        return len(params["confusion"]) * (self.n_classes - 1)
+
 
 def dawid_skene(n_classes):
     return lk.Mixture(Ratings(n_classes), n_classes)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.scipy import stats
 from scipy import special
+from scipy import stats as scipy_stats
 from support import assert_same_estimates, blobs, em
 from test_families import CASES, known
 
@@ -153,6 +154,7 @@ class Student(lk.Model):
             "wrong formula": {"variance": variance**0.5},
             "stuck": {"location": params["location"], "variance": sums["second"] / sums["n"]},
             "shape": {"variance": variance[None]},
+            "never updated": {"variance": params["variance"]},
         }.get(self.mistake, {})
 
     def sample(self, params, rng, n):
@@ -171,6 +173,7 @@ HEAVY = 3 + 4 * np.random.default_rng(0).standard_t(4, 300)
         ("squared weight", r"weight of 2 equals a repeated row: stats\['u'\]"),
         ("wrong formula", r"every step ascends.*params\['variance'\]"),
         ("stuck", r"zero gradient.*params\['location'\]"),
+        ("never updated", r"zero gradient.*params\['variance'\]"),
         ("shape", r"shapes and dtypes are stable: params\['variance'\]"),
         ("sample", r"samples agree with the density.*params\['variance'\]"),
     ],
@@ -234,3 +237,39 @@ def test_rewritten_functions_keep_their_values_and_their_edges():
             np.testing.assert_allclose(
                 compiled(ours)(values), wanted, rtol=1e-13, atol=2e-14 * (theirs is special.gammaln)
             )
+
+
+@pytest.mark.parametrize("shape", ["wide", "sparse"])
+def test_a_closed_form_is_counted_and_fitted_where_a_sample_does_not_show_every_column(shape):
+    rng = np.random.default_rng(0)
+    x = rng.poisson(5, (40, 100)) if shape == "wide" else rng.poisson(np.r_[[4] * 3, [0.0004] * 7], (20_000, 10))
+    fit = lk.fit(lk.Mixture(Poisson(), 1), x)
+    assert fit.n_params == x.shape[1]
+    np.testing.assert_allclose(fit.estimates["params"][0], x.mean(axis=0))
+
+
+class Shifted(lk.Distribution):
+    """Laplace has a kink at its location, and gamma has no density below it."""
+
+    kind: str
+    constraints = {"scale": "positive"}  # noqa: RUF012
+
+    def log_prob(self, params, x):
+        arguments = (3,) * (self.kind == "gamma")
+        return getattr(stats, self.kind).logpdf(x, *arguments, params["location"], params["scale"]).sum()
+
+    def start(self, x):
+        return {"location": x.min() - 1, "scale": x.std()}
+
+
+@pytest.mark.parametrize("kind", ["laplace", "gamma"])
+def test_a_density_with_a_kink_or_an_edge(kind):
+    x, peer = 5 + np.random.default_rng(0).gamma(3, 2, 500), getattr(scipy_stats, kind)
+    best = peer.logpdf(x, *peer.fit(x, **({"f0": 3} if kind == "gamma" else {}))).sum()
+    assert lk.fit(lk.Mixture(Shifted(kind), 1), x).log_likelihood == pytest.approx(best, abs=0.01)
+
+
+def test_whole_numbers_are_taken_as_floats():
+    solution = lk.solve(Student(), {"location": 0, "variance": 1}, COUNTS)
+    assert solution.params["location"] == pytest.approx(lk.fit(Student(), COUNTS).estimates["location"], abs=0.01)
+    assert np.isfinite(next(lk.testing.step_through(lk.Mixture(Poisson(), 1), COUNTS)).objective)

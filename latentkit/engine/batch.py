@@ -44,7 +44,8 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, x: Any, weights: Any = None, **fields: Any) -> "Batch":
-        """A batch of NumPy or JAX arrays. The weights are 1 unless given."""
+        """A batch of NumPy or JAX arrays. Whole numbers become floats, and the weights are 1 unless given."""
+        x = x if x.dtype.kind == "f" else x * 1.0
         weights = np.ones(len(x), x.dtype) if weights is None else weights
         return cls(**{"x": x, "weights": weights, **fields})
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from latentkit.engine.algorithms import Algorithm, Step
 from latentkit.engine.batch import Batch
 from latentkit.engine.blocks import sum_blocks
-from latentkit.engine.contract import Discrete, Model, Params, Stats
+from latentkit.engine.contract import Discrete, Model, Params, Stats, possible
 from latentkit.engine.rules import Rule
 from latentkit.engine.trees import Layout
 from latentkit.engine.windows import Window
@@ -134,8 +134,11 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     warming = algorithm.warm_up > 0 and old.passes + limits.head_start < algorithm.warm_up
     accepted = ~jumping & jnp.isfinite(objective) & ((gain >= -slack) | warming)
 
-    x = jnp.where(accepted, state.trial, state.x)
-    mapped = jnp.where(accepted, from_trial, state.mapped)
+    # A generalised first M-step may overshoot too, so the point that it leaves from is kept.
+    leaving = jumping & jnp.isinf(old.objective) & (not model.exact)
+    accepted &= possible(objective) | sure | (old.phase == LANDING)
+    x = jnp.where(accepted | leaving, state.trial, state.x)
+    mapped = jnp.where(accepted | leaving, from_trial, state.mapped)
     step = Step(x, mapped, layout.ravel(model.scales(layout.unravel(x)), jnp), plain & accepted, ~accepted)
     memory, point, jump = algorithm.propose(state.memory, step)
     memory = jax.tree.map(lambda kept, new: jnp.where(jumping, kept, new).astype(kept.dtype), state.memory, memory)
@@ -149,7 +152,7 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     trial = jnp.where(jumping, from_trial, jnp.where(jump, jnp.where(step.scales == 0, mapped, point), onward))
 
     new = old._replace(
-        phase=jnp.where(jumping, LANDING, jnp.where(jump, JUMP, phase)),
+        phase=jnp.where(jumping, jnp.where(leaving, SHORT, LANDING), jnp.where(jump, JUMP, phase)),
         size=share,
         passes=old.passes + 1,
         objective=jnp.where(accepted, objective, old.objective),
@@ -160,7 +163,7 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     if algorithm.warm_up:  # what was learnt of convergence meanwhile means nothing
         fresh = Gauges(new.phase, passes=new.passes, objective=new.objective, move=new.move, size=new.size)
         new = jax.tree.map(lambda a, b: jnp.where(warming, a, b), fresh, new)
-    failed = ~accepted & ~jumping & (sure | jnp.isinf(old.objective))
+    failed = ~accepted & ~jumping & (sure | (jnp.isinf(old.objective) & ~stepping))
     failure = jnp.where(jnp.isfinite(objective), DECREASED, NON_FINITE)
     stuck = stepping & accepted & (new.idle >= 4 * PATIENCE) & (limits.tol > 0)  # though steps are still shortened
     converged = ((new.remaining < limits.tol) | stuck) & ~jnp.isnan(mapped).any()

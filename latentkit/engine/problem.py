@@ -37,7 +37,7 @@ def _log_prior(setup: Packed, x: Any) -> Any:
 
 
 def _init(model: Packed, seed: Any, batch: Batch) -> Params:
-    return jax.tree.map(jax.numpy.asarray, model.unpack().init(jax.random.key(seed), batch))
+    return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf) * 1.0, model.unpack().init(jax.random.key(seed), batch))
 
 
 _NO_RULE = Packed.of(None)

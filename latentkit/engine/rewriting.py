@@ -100,7 +100,8 @@ def _for_the_cpu(equation: JaxprEqn) -> JaxprEqn:
 
 
 def _calling(function: Callable[..., Any], equation: JaxprEqn) -> JaxprEqn:
-    (call,) = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in equation.invars)).eqns
+    with jax.disable_jit(False):
+        (call,) = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 

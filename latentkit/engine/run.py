@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from latentkit.engine import loop
-from latentkit.engine.contract import Collapse
+from latentkit.engine.contract import Collapse, possible
 from latentkit.engine.loop import Gauges, Limits, State, Status
 from latentkit.engine.problem import Problem, Start
 from latentkit.engine.runtime import compiled, stop_if_cancelled
@@ -64,11 +64,19 @@ class Run:
         """The start, after all but the last of the generalised M-steps that its labels take."""
         problem, start = self.problem, self.start
         once = np.array(Limits(*limits)._replace(until=0))
-        for _ in range(0 if start.labels is None else problem.model.settling - 1):
+        if start.labels is None or problem.model.settling == 1:
+            return start
+        valid = start
+        for _ in range(problem.model.settling):
             stop_if_cancelled()
-            state = self._state._replace(trial=start.x, evaluation=problem.evaluate(start, 0, limits))
+            evaluation = problem.evaluate(start, 0, limits)
+            if start is not valid and not possible(np.asarray(evaluation[1])):  # the step left some row's support
+                start = start._replace(x=(start.x + valid.x) / 2)
+                continue
+            valid, state = start, self._state._replace(trial=start.x, evaluation=evaluation)
             state = compiled(_burst, problem.block.hasty)(problem.setup, state, problem.windows[0].idle(), once)[0]
             start = start._replace(x=np.asarray(state.trial))
+        start = valid
         self._state = self._state._replace(trial=start.x)
         return start
 
@@ -81,7 +89,8 @@ class Run:
         length = max(1, int(BURST_SECONDS / problem.seconds)) if resident else 1
         if self.status == Status.CONVERGED and self.gauges.remaining >= tol:
             self.gauges = self.gauges._replace(status=loop.RUNNING)
-        while self.passes < until and self.gauges.status == loop.RUNNING:
+        # Until a first step has been accepted there is nothing to show.
+        while (self.passes < until or self.objective == -np.inf) and self.gauges.status == loop.RUNNING:
             stop_if_cancelled()
             before = self.passes
             stop = min(until, before + length)

@@ -42,7 +42,10 @@ def solve(
     batch = (batch if isinstance(batch, Batch) else Batch.of(batch)).select(jnp.asarray)
     if batch.x.ndim != 2:
         raise ValueError(f"solve needs rows by columns, got shape {batch.x.shape}. For many data sets, use jax.vmap.")
-    fixed, params = isinstance(tol, int | float) and tol == 0, jax.tree.map(jnp.asarray, params)
+    fixed, params = (
+        isinstance(tol, int | float) and tol == 0,
+        jax.tree.map(lambda leaf: jnp.asarray(leaf) * 1.0, params),
+    )
     setup = Packed.of(Setup(model, algorithm or (EM() if fixed else Squarem()), Layout.of(params)))
     if fixed:
         return _solve(setup, params, batch, whole_number("max_passes", max_passes, 0), 0, seed, fixed=True)

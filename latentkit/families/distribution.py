@@ -16,7 +16,7 @@ from latentkit.checks import estimate, one_of
 from latentkit.data.summary import SAMPLE, Summary
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Collapse, Estimates, Family, Params, replace
-from latentkit.engine.numerics import divide, matmul, take
+from latentkit.engine.numerics import NEVER, divide, matmul, take
 from latentkit.engine.rewriting import with_short_sums_written_out
 from latentkit.engine.runtime import compiled
 from latentkit.engine.trees import Packed
@@ -50,6 +50,10 @@ class Distribution(eqx.Module):
     def sample(self, params: Params, rng: np.random.Generator) -> Any:
         """One row, drawn with NumPy."""
         raise NotImplementedError(f"{type(self).__name__} defines no sample method.")
+
+    def n_params(self, params: Params) -> int | None:
+        """The free parameters of one component, where a closed form's count is not to be worked out."""
+        return None
 
     def as_family(self) -> Family:
         own = {
@@ -99,7 +103,9 @@ class _Adapter(Family):
         return log_prob.reshape(len(x))
 
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, "k n"]:
-        return jax.vmap(self.rows_log_prob, (0, None))(params, batch.x).astype(jnp.result_type(batch.x))
+        return jnp.maximum(jax.vmap(self.rows_log_prob, (0, None))(params, batch.x), NEVER).astype(
+            jnp.result_type(batch.x)
+        )
 
     def each(self, params: Params) -> list[Params]:
         count = len(jax.tree.leaves(params)[0])
@@ -156,12 +162,21 @@ class _ClosedForm(_Adapter):
         )
 
     def prepare(self, summary: Summary) -> Self:
-        """The directions in which rows can move the fit are its free parameters, whatever constraints it keeps."""
-        moves = self.on_rows(_ClosedForm._influence, Batch.of(summary.sample))[1]
+        """Count the free parameters: the directions in which rows can move the fit, whatever constraints it keeps.
+
+        Where the sample is too small or too sparse to show them all, every number counts but those that a simplex or a
+        symmetric matrix repeats.
+        """
+        params, moves = self.on_rows(_ClosedForm._influence, Batch.of(summary.sample))
         moves = jax.tree.map(lambda leaf: np.where(np.isfinite(leaf), leaf, 0), moves)
         spreads = jax.tree.map(lambda leaf: np.where(leaf.any(axis=0), leaf.std(axis=0), np.inf), moves)
         scaled = [(a / b).reshape(SAMPLE, -1) for a, b in zip(*map(jax.tree.leaves, (moves, spreads)), strict=True)]
-        return replace(self, spreads=spreads, rank=int(np.linalg.matrix_rank(np.hstack(scaled), rtol=1e-6)))
+        rank = int(np.linalg.matrix_rank(np.hstack(scaled), rtol=1e-6))
+        shown = all(np.count_nonzero(each, axis=0).min() > 0 for each in scaled) and 2 * rank < summary.distinct_rows(
+            2 * rank + 1
+        )
+        counted = rank if shown else max(rank, sum(map(_free_numbers, jax.tree.leaves(params))))
+        return replace(self, spreads=spreads, rank=self.distribution.n_params(params) or counted)
 
     def init(self, batch: Batch, n_components: int) -> Params:
         return _copies(self.on_rows(_ClosedForm._influence, batch)[0], n_components)
@@ -188,6 +203,13 @@ class _ClosedForm(_Adapter):
 
     def n_params(self, params: Params) -> int | None:
         return None if self.rank is None else self.rank * len(jax.tree.leaves(params)[0])
+
+
+def _free_numbers(values: np.ndarray) -> int:
+    if values.ndim and values.shape[-1] > 1 and np.allclose(values.sum(axis=-1), 1, rtol=1e-9, atol=0):
+        return values.size - values.size // values.shape[-1]
+    symmetric = values.ndim == 2 and values.shape == values.T.shape and np.allclose(values, values.T, rtol=1e-9, atol=0)
+    return math.comb(len(values) + 1, 2) if symmetric else values.size
 
 
 class _Free(NamedTuple):
@@ -232,23 +254,34 @@ class _Numerical(_Adapter):
     def init(self, batch: Batch, n_components: int) -> _Free:
         return _copies(self.on_rows(_Numerical._start, batch), n_components)
 
-    def statistics(self, params: _Free, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, Array, Array]:
-        def value(vector: Array, own: _Free, weights: Array) -> Scalar:
+    def statistics(self, params: _Free, batch: Batch, resp: Float[Array, "k n"]) -> tuple[Array, ...]:
+        def log_prob(vector: Array, own: _Free, weights: Array) -> Float[Array, " n"]:
             # A row that a component cannot give has no responsibility, and its derivatives may not be finite.
             x = jnp.where(weights[:, None] > 0, batch.x, take(batch.x, weights.argmax())[None])
-            return weights @ self.rows_log_prob(own._replace(values=_split(vector, own.values)), x)
+            return self.rows_log_prob(own._replace(values=_split(vector, own.values)), x)
 
-        def derivative(order: Callable[..., Any]) -> Array:
-            values = jax.vmap(order(value))(jax.vmap(_joined)(params.values), params, resp.astype(float))
-            return jnp.where(jnp.expand_dims(resp.any(axis=1), range(1, values.ndim)), values, 0)
+        def value(vector: Array, own: _Free, weights: Array) -> Scalar:
+            return weights @ log_prob(vector, own, weights)
+
+        def curvatures(vector: Array, own: _Free, weights: Array) -> tuple[Array, Array]:
+            """The Hessian, and the squared scores, which stand in where a kink leaves it no curvature."""
+            return jax.hessian(value)(vector, own, weights), weights @ jax.jacfwd(log_prob)(vector, own, weights) ** 2
+
+        def each(function: Callable[..., Any]) -> Any:
+            results, live = (
+                jax.vmap(function)(jax.vmap(_joined)(params.values), params, resp.astype(float)),
+                resp.any(axis=1),
+            )
+            return jax.tree.map(lambda v: jnp.where(jnp.expand_dims(live, range(1, v.ndim)), v, 0), results)
 
         stale = batch.labels is not None or jnp.max(params.drift) > 0.2
-        hessian = jax.lax.cond(stale, lambda: derivative(jax.hessian), lambda: jnp.zeros(params.hessian.shape))
-        return resp.sum(axis=1), derivative(jax.grad), hessian
+        zeros = jnp.zeros(params.hessian.shape), jnp.zeros(params.hessian.shape[:2])
+        return resp.sum(axis=1), each(jax.grad(value)), *jax.lax.cond(stale, lambda: each(curvatures), lambda: zeros)
 
-    def m_step(self, params: _Free, stats: tuple[Array, Array, Array]) -> _Free:
-        def one(own: _Free, mass: Scalar, gradient: Array, hessian: Array) -> _Free:
-            fresh = hessian.any()
+    def m_step(self, params: _Free, stats: tuple[Array, ...]) -> _Free:
+        def one(own: _Free, mass: Scalar, gradient: Array, hessian: Array, squares: Array) -> _Free:
+            fresh = squares.any()
+            hessian -= jnp.diag(jnp.where(jnp.abs(jnp.diagonal(hessian)) < 1e-6 * squares, squares, 0))
             hessian, gradient = jnp.where(fresh, divide(hessian, mass, 0), own.hessian), divide(gradient, mass, 0)
             units = jnp.sqrt(jnp.abs(jnp.diagonal(hessian))) + 1e-150
             # Where the function curves upwards, the size of the curvature still gives a step uphill.

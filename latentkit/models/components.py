@@ -59,7 +59,8 @@ class Components(Wrapper, Discrete):
         seeds = jax.random.choice(key, z, (k * self.n_parts,), replace=False, p=batch.weights)
         nearest = ((z[None] - seeds[:, None]) ** 2).sum(axis=2).argmin(axis=0).astype(np.int32)
         params, rule = self.blank(batch, k), Edit(Posterior(), np.zeros(k, bool), np.full(k, 1 / k), 0.1)
-        return self.m_step(params, self.e_step(params, batch._replace(labels=nearest % k, parts=nearest // k), rule)[0])
+        stats = self.e_step(params, batch._replace(labels=nearest % k, parts=nearest // k), rule)[0]
+        return self.shorten(params, self.m_step(params, stats), 0.25)  # nothing guards a generalised step here
 
     def live(self, capacity: int) -> Array:
         return jnp.arange(capacity) < self.n_components

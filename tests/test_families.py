@@ -238,3 +238,12 @@ def test_a_start_with_another_alphabet_is_refused():
     fit = lk.fit(lk.Mixture(lk.Categorical(), 1), list("ACGTTA"))
     with pytest.raises(ValueError, match=r"init has the alphabet \(A, C, G, T\)"):
         lk.fit(lk.Mixture(lk.Categorical("GTAC"), 1), list("ACGTTA"), init=fit)
+
+
+def test_labels_that_look_alike_are_not_split_unasked():
+    assert lk.fit(lk.Mixture(lk.Categorical(), 1), ["caf\u00e9", "cafe\u0301", "a", "A"]).alphabets == (
+        ("A", "a", "caf\u00e9"),
+    )
+    for other in ("UP", "up.", "\uff55\uff50"):
+        with pytest.raises(ValueError, match="in row 2, column 0 looks like 'up'"):
+            lk.fit(lk.Mixture(lk.Categorical(), 1), ["up", "down", other])

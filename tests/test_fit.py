@@ -220,7 +220,10 @@ def test_newer_damaged_and_foreign_files_are_refused(fit, tmp_path):
             lk.load(path)
 
     refused("format 99.* up to 1", record=json.dumps({**record, "format": 99}))
-    refused("a part or a network of your own", record=json.dumps({**record, "model": {"name": "load", "arguments": {"path": "x"}}}))
+    refused(
+        "a part or a network of your own",
+        record=json.dumps({**record, "model": {"name": "load", "arguments": {"path": "x"}}}),
+    )
     refused("damaged", history=np.array([print], object))
     for contents in (whole[: len(whole) // 2], b"", b"a,b\n1,2\n"):
         path.write_bytes(contents)

@@ -1,6 +1,7 @@
 """What a model expects of each column, and the coding of labels as numbers."""
 
 import numbers
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ def as_symbol(cell: Any) -> Symbol:
         return int(cell)
     if isinstance(cell, numbers.Real):
         return int(float(cell)) if float(cell).is_integer() else float(cell)
-    return str(cell).strip()
+    return unicodedata.normalize("NFC", str(cell).strip())
 
 
 def as_alphabet(symbols: Iterable[Any]) -> Alphabet:
@@ -120,6 +121,16 @@ def encode(cells: np.ndarray, alphabet: Alphabet | None, place: Callable[[int], 
         if symbol in (np.inf, -np.inf):
             raise ValueError(f"The value in {place(int((codes == code).argmax()))} is {symbol}. Labels must be finite.")
     if alphabet is None:
+        seen: dict[str, str] = {}
+        for code, symbol in enumerate(symbols):
+            # Single letters often differ by case on purpose, as alleles do.
+            if isinstance(symbol, str) and len(symbol) > 1:
+                other = seen.setdefault(unicodedata.normalize("NFKC", symbol).casefold().rstrip("."), symbol)
+                if other != symbol:
+                    raise ValueError(
+                        f"The label {symbol!r} in {place(int((codes == code).argmax()))} looks like {other!r}. Spell "
+                        "them alike or, if they differ on purpose, declare both: lk.Categorical(alphabet=...)."
+                    )
         alphabet = as_alphabet(sorted(symbols, key=lambda symbol: (isinstance(symbol, str), symbol)) or [0])
     position = {symbol: i for i, symbol in enumerate(alphabet)}
     for code, symbol in enumerate(symbols):

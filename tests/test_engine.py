@@ -61,7 +61,7 @@ def test_a_users_model(n, tmp_path):
     assert fit.bic is None  # it has no parameter count
     fit.save(tmp_path / "median.npz")
     assert lk.load(tmp_path / "median.npz", model=Median()).params == fit.params
-    with pytest.raises(ValueError, match="Median, which is not built in"):
+    with pytest.raises(ValueError, match="Median, with a part or a network of your own"):
         lk.load(tmp_path / "median.npz")
 
 
@@ -96,7 +96,7 @@ def test_a_model_that_ignores_weights_is_refused():
         def e_step(self, params, batch):
             return super().e_step(params, batch._replace(weights=jnp.ones(len(batch.x))))
 
-    with pytest.raises(ValueError, match="never uses batch.weights"):
+    with pytest.raises(ValueError, match="does not use batch.weights"):
         lk.fit(Unweighted(), np.arange(11.0))
 
 

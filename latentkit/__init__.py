@@ -6,6 +6,8 @@ Names load on first use, so that importing the package, or asking the command li
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from latentkit import forking as forking  # it must see a fork that comes before any other name is used
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

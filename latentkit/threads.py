@@ -9,11 +9,27 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import Any, ParamSpec, TypeVar
 
+from loky import cpu_count
+
+from latentkit.forking import refuse_if_forked
+
 P = ParamSpec("P")
 A = TypeVar("A")
 R = TypeVar("R")
 
-N_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+MOST_THREADS = 1024
+
+
+def thread_count() -> int:
+    """LATENTKIT_NUM_THREADS, or else the cores that this process may use, given its affinity and any CPU quota."""
+    if not (given := os.environ.get("LATENTKIT_NUM_THREADS", "").strip()):
+        return cpu_count()
+    if not (given.isdecimal() and 1 <= int(given) <= MOST_THREADS):
+        raise ValueError(f"LATENTKIT_NUM_THREADS must be a whole number from 1 to {MOST_THREADS:,}, got {given!r}.")
+    return int(given)
+
+
+N_THREADS = thread_count()
 
 _pool = ThreadPoolExecutor(N_THREADS, thread_name_prefix="latentkit")
 _local = threading.local()
@@ -81,6 +97,7 @@ class _SerialBlas(contextlib.ContextDecorator):
         return ThreadpoolController().select(user_api="blas")
 
     def __enter__(self) -> None:
+        refuse_if_forked()  # before the lock, which a thread of the parent may have held
         with self._lock:
             if not self._users:
                 self._limit = self._libraries.limit(limits=1)

@@ -9,11 +9,13 @@ from jax.extend.core import Jaxpr, jaxpr_as_fun, subjaxprs
 
 from latentkit.engine.rewriting import rewritten
 from latentkit.engine.slips import explained
+from latentkit.forking import refuse_if_forked
 
 P = ParamSpec("P")
 A = TypeVar("A")
 R = TypeVar("R")
 
+# These only make things faster, and XLA does not promise to keep them. One that it refuses is left out.
 COMPILER_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,  # where the processor has it
     "xla_cpu_multi_thread_eigen": False,  # the threads are ours, a window each
@@ -35,6 +37,7 @@ class _Programs:
     def __init__(self) -> None:
         self.by_function: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
         self.size = 0
+        self.refused: set[str] = set()  # compiler options
 
     def get(self, function: Callable[P, R], hasty: bool) -> Callable[P, R]:
         if self.size > self.BUDGET:
@@ -50,7 +53,15 @@ class _Programs:
                 self.size += _operations(closed.jaxpr)
                 return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(rewritten(closed))())
 
-        return jax.jit(precise, compiler_options=COMPILER_OPTIONS | (HASTY_OPTIONS if hasty else {}))
+        options = COMPILER_OPTIONS | (HASTY_OPTIONS if hasty else {})
+        return jax.jit(precise, compiler_options={name: options[name] for name in options if name not in self.refused})
+
+    def drop_refused_options(self, error: Exception) -> bool:
+        """Whether the error names any of the compiler options. If so, programs are made without them from now on."""
+        named = {name for name in COMPILER_OPTIONS | HASTY_OPTIONS if name in str(error)}
+        if named:
+            self.refused, self.by_function = self.refused | named, {}
+        return bool(named)
 
 
 def _operations(jaxpr: Jaxpr) -> int:
@@ -64,13 +75,21 @@ def compiled(function: Callable[P, R], hasty: bool = False) -> Callable[P, R]:
     """`jax.jit` with float64 available and true float32 products, for the length of each call."""
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        refuse_if_forked()
         with jax.enable_x64(True):
+            for _ in COMPILER_OPTIONS | HASTY_OPTIONS:  # XLA names one refused option at a time
+                try:
+                    return _programs.get(function, hasty)(*args, **kwargs)
+                except jax.errors.JaxRuntimeError as error:
+                    if not _programs.drop_refused_options(error):
+                        raise
             return _programs.get(function, hasty)(*args, **kwargs)
 
     return call
 
 
 def on_device(tree: A) -> A:
+    refuse_if_forked()
     with jax.enable_x64(True):
         return jax.device_put(tree)
 

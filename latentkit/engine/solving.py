@@ -12,8 +12,10 @@ from latentkit.engine import loop
 from latentkit.engine.algorithms import EM, Algorithm, Squarem
 from latentkit.engine.batch import Batch
 from latentkit.engine.contract import Model, Params
+from latentkit.engine.lapack import call_guarded
 from latentkit.engine.loop import Gauges, Limits, Setup, State
 from latentkit.engine.trees import Layout, Packed
+from latentkit.forking import refuse_if_forked
 
 
 class Solution(NamedTuple):
@@ -39,6 +41,7 @@ def solve(
     With `tol=0` it takes exactly `max_passes` steps, of plain EM by default, and `grad` can go through it. Otherwise
     the default is `Squarem()`. There is no search and no check of the data or of collapse, and the precision is JAX's.
     """
+    refuse_if_forked()
     batch = (batch if isinstance(batch, Batch) else Batch.of(batch)).select(jnp.asarray)
     if batch.x.ndim != 2:
         raise ValueError(f"solve needs rows by columns, got shape {batch.x.shape}. For many data sets, use jax.vmap.")
@@ -48,10 +51,14 @@ def solve(
     )
     setup = Packed.of(Setup(model, algorithm or (EM() if fixed else Squarem()), Layout.of(params)))
     if fixed:
-        return _solve(setup, params, batch, whole_number("max_passes", max_passes, 0), 0, seed, fixed=True)
+        max_passes = whole_number("max_passes", max_passes, 0)
+        return call_guarded(lambda: _solve(setup, params, batch, max_passes, 0, seed, fixed=True))
+
+    def run(*arguments: Any) -> Solution:
+        return call_guarded(lambda: _solve(*arguments))
+
     # Runs that stop at their own times are done in turn on a CPU. In step, each would wait for the slowest.
-    run = sequential_vmap(lambda *arguments: _solve(*arguments)) if jax.default_backend() == "cpu" else _solve
-    return run(setup, params, batch, max_passes, tol, seed)
+    return (sequential_vmap(run) if jax.default_backend() == "cpu" else run)(setup, params, batch, max_passes, tol, seed)
 
 
 def _solve(

@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from latentkit import testing as testing
-    from latentkit.data.files import read_table as read_table
+    from latentkit.data.files.reader import read_table as read_table
     from latentkit.data.moments import Covariance as Covariance
     from latentkit.engine.algorithms import EM as EM
     from latentkit.engine.algorithms import Algorithm as Algorithm
@@ -72,7 +72,7 @@ if TYPE_CHECKING:
     from latentkit.uncertainty.ratio import likelihood_ratio_test as likelihood_ratio_test
 
 _MODULES = {
-    "data.files": ["read_table"],
+    "data.files.reader": ["read_table"],
     "data.moments": ["Covariance"],
     "engine.algorithms": ["EM", "Algorithm", "AnnealedEM", "HardEM", "Squarem", "StochasticEM"],
     "engine.batch": ["Batch"],

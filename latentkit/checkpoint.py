@@ -7,7 +7,6 @@ go on with such a run, it finds how far that had got.
 import hashlib
 import os
 import time
-import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -38,10 +37,14 @@ class Checkpoint:
         self.arrays: dict[str, Any] = {"fit": np.array(mark)}
         if self.path.exists():
             try:
+                if not self.path.is_file():
+                    raise ValueError
                 with self.path.open("rb") as file, np.load(file) as archive:
                     self.arrays = {"fit": archive["fit"], **archive}
-            except (ValueError, KeyError, EOFError, TypeError, IsADirectoryError, zipfile.BadZipFile):
-                raise ValueError(f"{path} exists and is not a checkpoint. Choose another path.") from None
+            except Exception:  # of the many kinds that a damaged archive gives
+                raise ValueError(
+                    f"{path} exists and is not a checkpoint, or it is damaged. Choose another path."
+                ) from None
         if self.arrays["fit"].item() != mark:
             raise ValueError(
                 f"{path} is the checkpoint of another fit: the data, the model, a setting or a version differs. "

@@ -3,6 +3,7 @@
 import difflib
 import numbers
 from collections.abc import Iterable, Mapping
+from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,11 @@ def known_keywords(keywords: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for name in set(keywords) - set(known):
         raise TypeError(f"There is no keyword {name!r}.{suggest(name, known)} The keywords are {listed(known, 20)}.")
+
+
+def is_outside_fault(error: BaseException) -> bool:
+    """Whether the machine, the disk or the cluster failed. That must stop a sweep, or another model would win it."""
+    return isinstance(error, OSError | MemoryError | CancelledError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 def suggest(value: Any, choices: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.util
+import io
 import itertools
 import json
 import os
@@ -17,6 +18,8 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter
 
 import latentkit as lk
+from latentkit.typesetting import printable
+from latentkit.writing import is_special, write_csv
 
 app = App(name="latentkit", help="Fit latent-variable models to tables.", version=lk.__version__)
 
@@ -28,26 +31,37 @@ Switch = Annotated[bool, Parameter(negative="")]
 @dataclass(frozen=True)
 class Reading:
     delimiter: str | None = None
-    "The character between fields. By default a comma, semicolon, tab or bar, whichever the header uses."
-    decimal: Literal[".", ","] = "."
-    "The decimal mark."
+    "The character between fields. By default a comma, semicolon, tab, bar or spaces, whichever splits the lines."
+    decimal: Literal[".", ","] | None = None
+    "The decimal mark. Needed only when the numbers could be read either way, as 1,234 can."
     thousands: str | None = None
-    "The mark between thousands, if there is one."
+    "The mark between thousands. Likewise."
     missing: Names = None
     "Further marks for a missing value, such as ? or -999."
-    encoding: str = "utf-8"
-    "The file's encoding, such as cp1252 or utf-16."
-    skip: int = 0
-    "Lines above the header."
+    encoding: str | None = None
+    "The file's encoding, such as cp1252. By default it is detected."
+    skip: int | None = None
+    "Lines above the header. By default any title and comments."
     footer: int | None = None
-    "Lines below the rows, such as totals and notes."
+    "Lines below the rows, such as totals and notes. With 0, rows that look like totals are kept."
     header: bool | None = None
-    "Whether the first line names the columns. Needed only when it is all numbers."
+    "Whether the first line names the columns. Needed only when it looks like the other lines."
+    header_rows: int | None = None
+    "The rows that the header takes, as in a survey's export. The first gives the names."
+    quotes: bool | None = None
+    "Whether quotation marks enclose cells, or are ordinary characters. Needed only when they seem to join lines."
     sheet: str | None = None
     "The sheet of an xlsx file that has several."
+    text: Names = None
+    "Columns that stay as they were written, such as ids like 007 or the label NA."
+    keep_order: Annotated[bool | None, Parameter(negative="")] = None
+    "Take the rows as steps in the order given, whatever their dates say."
+    keep_codes: Annotated[bool | None, Parameter(negative="")] = None
+    "Take far, repeated values such as -99 for real ones."
 
     def options(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """Those of `read_table`."""
+        return {name: value for name, value in asdict(self).items() if value is not None and name != "keep_codes"}
 
 
 @Parameter(name="*", group="Output")
@@ -60,6 +74,8 @@ class Output:
 
     def target(self, *inputs: Path) -> Any:
         if self.out is None:
+            if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+                sys.stdout.reconfigure(encoding="utf-8")  # as in a file, whatever the console's encoding lacks
             return sys.stdout
         if self.out.suffix.lower() not in (".csv", ".txt", ""):
             raise ValueError(f"The output is CSV, so --out should end in .csv; got {self.out}.")
@@ -114,11 +130,11 @@ def fit(
     """Fit mixtures, HMMs, experts, factors or K-means to a table, rank them and describe the best.
 
     Args:
-        file: A CSV, TSV, xlsx, Parquet or npy file, or a folder of files with the same columns.
+        file: A CSV, TSV, xlsx, Parquet, npy, Stata, SPSS or SAS file, or a folder of files with the same columns.
         model: The kind of model.
         family: gaussian (the default), student-t, poisson, bernoulli, categorical, gamma or von-mises. For mixed
             columns, pairs such as height+weight=gaussian eyes=categorical.
-        columns: The columns to model. By default all columns that suit the family, except ids and row counters.
+        columns: The columns to model. By default all columns that suit the family, except ids, row counters and clocks.
             With a target, these are its covariates.
         target: The columns to predict from the others, by a linear, Poisson or logistic regression in each component.
         gate: The covariates of the gate. By default, for experts all of them, and for an HMM none.
@@ -158,9 +174,9 @@ def fit(
         as_json: Print the chosen model as one JSON object.
         reading: How the file is written.
     """
-    from latentkit.data.columns import choose_columns, respelled
+    from latentkit.data.columns import Wanted, choose_columns, respelled
     from latentkit.experiment.config import Config, Data, Settings
-    from latentkit.experiment.folder import MODEL
+    from latentkit.experiment.contents import MODEL
     from latentkit.experiment.plan import Plan
     from latentkit.experiment.running import choose
     from latentkit.experiment.sources import Files, roles
@@ -171,10 +187,11 @@ def fit(
     extras = {name: column for name, column in (("trials", trials), ("offset", offset)) if column} or None
     data = Data(file=file.name, extras=extras, groups=groups, weights=weights, labels=labels, n_obs=n_obs)
     data, files = replace(data, stream=stream, survey_weights=survey_weights, **asdict(reading or Reading())), Files()
-    table = files.table(file, data)
+    table, _ = files.read(file, data)
     named, targets, gated = (_split(each, list(table.columns)) for each in (columns, target, gate))
     table = respelled(table, [*named, *targets, *gated, *roles(data)])
-    uses = choose_columns(table, named, roles(data) | dict.fromkeys(targets, ""), False, None)[0] if targets else []
+    taken = roles(data) | dict.fromkeys(targets, "")
+    uses = choose_columns(table, named, taken, Wanted.COVARIATES, None)[0] if targets else []
     data = replace(data, columns=targets or named or None, covariates=list(dict.fromkeys([*uses, *gated])) or None)
     chain: dict[str, Any] = {
         "left_to_right": left_to_right,
@@ -211,16 +228,18 @@ def fit(
 
         print(json.dumps(record(choice, left_out, found), allow_nan=False))
         return
-    print(
-        f"Columns used: {', '.join(supply.columns)}"
-        + f", given {', '.join(data.covariates or ())}" * bool(data.covariates)
-    )
+    given = f", given {', '.join(data.covariates)}" if data.covariates else ""
+    _say(f"Columns used: {', '.join(supply.columns)}{given}")
     if left_out:
-        print("Columns left out: " + ", ".join(f"{name} ({why})" for name, why in left_out.items()))
-    print(
-        f"\n{choice}\n\n{choice.best.summary(found)}"
-        + (f"\n\nSaved in {out}. Report: {out / 'report.html'}" if out else "")
-    )
+        _say("Columns left out: " + ", ".join(f"{name} ({why})" for name, why in left_out.items()))
+    _say(f"\n{choice}\n\n{choice.best.summary(found)}")
+    if out:
+        _say(f"\nSaved in {out}. Report: {out / 'report.html'}")
+
+
+def _say(text: object, file: Any = None) -> None:
+    """The text may hold whatever a file calls its columns."""
+    print(printable(str(text)), file=file)
 
 
 def _estimates(text: str | None) -> dict[str, Any] | None:
@@ -288,7 +307,7 @@ def reproduce(
     """
     _set_up_jax()
     outcome = lk.reproduce(folder, root=root, out=out, tolerance=tolerance)
-    print(outcome)
+    _say(outcome)
     if not outcome:
         sys.exit(1)
 
@@ -319,16 +338,17 @@ def predict(
         reading: How the file is written.
     """
     from latentkit import outputs
-    from latentkit.writing import write_csv
 
     _set_up_jax()
-    target, fitted = (output or Output()).target(model, file), lk.load(model)
-    files = outputs.scanned(fitted, file, (reading or Reading()).options(), groups, columns or ())
+    target, fitted, reading = (output or Output()).target(model, file), lk.load(model), reading or Reading()
+    files = outputs.scanned(fitted, file, reading.options(), groups, columns or ())
     tables = outputs.tables(fitted, files, groups, files.large if stream is None else stream)
     first = next(tables)
     used = outputs.modelled(fitted, first, _split(columns, list(first.columns)), groups, file)
     if used and (others := [name for name in first if name not in (*used, *fitted.inputs, groups or fitted.groups)]):
-        print(f"Columns used: {', '.join(used)}. Left out: {', '.join(others)}.", file=sys.stderr)
+        _say(f"Columns used: {', '.join(used)}. Left out: {', '.join(others)}.", sys.stderr)
+    if not reading.keep_codes:
+        outputs.refuse_codes_in(fitted, first, used)
     write_csv(outputs.predictions(fitted, itertools.chain([first], tables), used, groups), target)
 
 
@@ -356,15 +376,14 @@ def impute(
         reading: How the file is written.
     """
     from latentkit import outputs
-    from latentkit.writing import write_csv
 
     if seed is not None and not draw:
         raise ValueError("--seed is for --draw. Conditional means are not random.")
     _set_up_jax()
     target, fitted, reading = (output or Output()).target(model, file), lk.load(model), reading or Reading()
     files = outputs.scanned(fitted, file, reading.options(), None, [labels] if labels else ())
-    filled = outputs.imputed(fitted, files, labels, (seed or 0) if draw else None)
-    write_csv(filled, target, ";" if reading.decimal == "," else ",")
+    filled, delimiter = outputs.imputed(fitted, files, labels, (seed or 0) if draw else None, bool(reading.keep_codes))
+    write_csv(filled, target, delimiter, header=reading.header is not False)
 
 
 def _split(names: Sequence[str] | None, whole: Sequence[str] = ()) -> list[str]:
@@ -378,7 +397,7 @@ def _protect(path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
     for given in filter(Path.exists, inputs):
         if path.resolve().is_relative_to(given.resolve()) or (path.exists() and path.samefile(given)):
             raise ValueError(f"{path} is an input, or among them, so it cannot be the output. Choose another --out.")
-    if path.exists() and not overwrite:
+    if path.exists() and not (overwrite or is_special(path)):
         raise ValueError(f"{path} exists. Choose another --out, or pass --overwrite.")
 
 
@@ -395,12 +414,12 @@ def _set_up_jax() -> None:
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: printable(f"warning: {message}\n")
     try:
         app()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     finally:
         gc.freeze()  # or the exit would spend a fifth of a second collecting

@@ -35,7 +35,7 @@ class FitWarning(UserWarning):
 def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
     """Fit `model` to `data`, an array or a table, by maximum likelihood. NaN is a missing cell.
 
-    A path, a memory map, a function that yields batches or a Dask collection is read anew in every pass.
+    A path, a memory map over 512 MB, a function that yields batches or a Dask collection is read anew in every pass.
 
     Args:
         columns: the columns to model. By default, all but those that other keywords name.
@@ -55,6 +55,7 @@ def fit(model: Model, data: Any, **keywords: Unpack[Keywords]) -> Fit:
         tol: stop when the log-likelihood is estimated to be this near its limit; 0 never stops early.
         seed: the same seed on the same machine gives the same bits (0).
         dtype: "float64" or "float32".
+        keep_codes: take far, repeated values such as -99 for real ones. By default they are an error.
         checkpoint: a file in which to keep the fit's progress. The same call resumes from it.
         progress: show a progress bar. By default, only on long work in a terminal or a notebook.
     """

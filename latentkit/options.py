@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from latentkit.checks import known_keywords, one_of, whole_number
+from latentkit.checks import counted, known_keywords, one_of, whole_number
+from latentkit.data.codes import refuse_codes
 from latentkit.data.conditions import refuse_reordered
 from latentkit.data.dataset import Dataset
 from latentkit.data.intake import refuse_lost_precision
@@ -16,11 +17,12 @@ from latentkit.data.tables import as_source, is_table
 from latentkit.engine.algorithms import Algorithm, Squarem
 from latentkit.engine.contract import Model, Units
 from latentkit.engine.starts import STARTS
+from latentkit.forking import refuse_if_forked
 from latentkit.predictor import DataKeywords
 from latentkit.prior import Prior
 from latentkit.reading import Given, label_columns, read, refuse_unread
 from latentkit.result import Fit
-from latentkit.streams.parts import is_stream
+from latentkit.streams.parts import is_stream, unmapped
 
 MAX_STARTS = 100_000
 
@@ -39,6 +41,7 @@ class Keywords(DataKeywords, total=False):
     dtype: Any
     progress: bool | None
     checkpoint: Any
+    keep_codes: bool | None
 
 
 @dataclass
@@ -62,6 +65,7 @@ class Options:
     dtype: Any = "float64"
     progress: bool | None = None
     checkpoint: Any = None
+    keep_codes: bool = False
     models: InitVar[Sequence[Model]] = ()
 
     @classmethod
@@ -71,6 +75,7 @@ class Options:
         return cls(**{name: value for name, value in keywords.items() if value is not None}, models=models)
 
     def __post_init__(self, models: Sequence[Model]) -> None:
+        refuse_if_forked()
         # Estimates that place no component, such as transitions alone, only constrain the search.
         unplaced = isinstance(self.init, Mapping) and all(
             set(self.init) <= set(each.latent_estimates) for each in models
@@ -109,6 +114,13 @@ class Options:
 
     def datasets(self, models: Sequence[Model], data: Any) -> list[Dataset]:
         """The data for each model. Models that read it alike share one copy."""
+        datasets = self._datasets(models, data)
+        if not (self.keep_codes or isinstance(data, Covariance)):
+            for dataset in dict.fromkeys(datasets):
+                refuse_codes(dataset)
+        return datasets
+
+    def _datasets(self, models: Sequence[Model], data: Any) -> list[Dataset]:
         known = self.init.schema._replace(classes=self.init.classes) if isinstance(self.init, Fit) else None
         refuse_unread(models, self.covariates, self.extras)
         survey = self.survey_weights is not None
@@ -121,10 +133,14 @@ class Options:
             self.labels,
         )
         lags = max(model.lags for model in models)  # all models must explain the same rows
+        if survey:
+            data = unmapped(data)
         if is_stream(data):
             if survey:
                 raise ValueError("survey_weights need the data in memory. Or scale them to a mean of 1, as weights.")
             return self._streamed(models, data, given, lags, known)
+        if self.groups is None and self.lengths is None and (lags or any(m.units is Units.SEQUENCES for m in models)):
+            _refuse_equal_lists(data)
         besides = given.columns()
         refuse_reordered(data, {**given.by_name(), "init": self.init})
         if isinstance(data, Covariance):
@@ -176,6 +192,18 @@ class Options:
         if self.tol is not None:
             return float(self.tol)
         return max(model.tolerance(data.n_effective, data.x.shape[1]), 1e-8) * data.total_weight / data.n_effective
+
+
+def _refuse_equal_lists(data: Any) -> None:
+    """For a model of sequences, lists of numbers that are all as long could each be a sequence, or each be a step."""
+    if not (isinstance(data, list | tuple) and data and all(isinstance(item, list | tuple) for item in data)):
+        return
+    if len(lengths := set(map(len, data))) == 1 and (length := lengths.pop()) > 1 and np.ndim(data[0][0]) == 0:
+        raise ValueError(
+            f"{counted(len(data), 'list')} of {length:,} values could be sequences of {length:,} steps, or the rows "
+            f"of one sequence with {length:,} columns. For sequences pass [np.array(each) for each in data], and for "
+            "rows pass np.array(data)."
+        )
 
 
 def _refuse_rows_as_units(data: Any, lengths: np.ndarray) -> None:

@@ -1,7 +1,7 @@
 """What the command line writes: tables with a line for each row of a file, and a fit as JSON."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +9,21 @@ import numpy as np
 import pandas as pd
 
 import latentkit as lk
-from latentkit.data.columns import choose_columns, respelled
-from latentkit.data.files import Reader
+from latentkit.data.codes import refuse_codes
+from latentkit.data.columns import Wanted, choose_columns, respelled
+from latentkit.data.files.options import ReadOptions
+from latentkit.data.files.reader import TableFile, announce
+from latentkit.data.intake import as_dataset
 from latentkit.data.tables import Frame, TableSource
 from latentkit.saving import facts
 from latentkit.selection.ranking import Selection
-from latentkit.streams.answers import pieces_for
+from latentkit.streams.answers import pieces_for, read_like
 from latentkit.streams.readers import Files
 
 
 def scanned(fitted: lk.Fit, path: Path, options: dict[str, Any], groups: str | None, others: Sequence[str]) -> Files:
-    """The file, to be read with the fit's marks for missing values and its spellings of the columns."""
-    groups = groups or fitted.groups
-    options = options | {"missing": [*fitted.marks, *options.get("missing", ())], "text": groups or ()}
-    names = [*(fitted.columns or ()), *fitted.inputs, groups, *others]
-    return replace(lk.scan(path, **options), spellings=tuple(filter(None, names)))
+    """The file, to be read as the fit's data was."""
+    return read_like(fitted, lk.scan(path, **options), [groups, *others]).with_text(groups or fitted.groups)
 
 
 def tables(fitted: lk.Fit, files: Files, groups: str | None, stream: bool) -> Iterator[Frame]:
@@ -43,7 +43,15 @@ def modelled(fitted: lk.Fit, table: Frame, named: Sequence[str], groups: str | N
     if fitted.covariates and not named and not any(name in table for name in fitted.columns or ()):
         return []
     roles = {groups or fitted.groups: "groups"}
-    return choose_columns(table, named or fitted.columns, roles, bool(fitted.alphabets), path)[0]
+    return choose_columns(table, named or fitted.columns, roles, Wanted.by([fitted.model]), path)[0]
+
+
+def refuse_codes_in(fitted: lk.Fit, table: Frame, columns: Sequence[str]) -> None:
+    """As a fit does, in those columns and in the covariates, wherever they hold numbers."""
+    names = [name for name in [*columns, *(fitted.covariates or ())] if name in table]
+    labelled = {name for name, alphabet in zip(fitted.columns or (), fitted.alphabets or (), strict=False) if alphabet}
+    if names := [name for name in names if table[name].dtype.kind in "iuf" and name not in labelled]:
+        refuse_codes(as_dataset(TableSource(table, names, (), first_row=1), np.dtype(np.float64)))
 
 
 def predictions(fitted: lk.Fit, pieces: Iterable[Frame], columns: list[str], groups: str | None) -> Iterator[Frame]:
@@ -55,20 +63,25 @@ def predictions(fitted: lk.Fit, pieces: Iterable[Frame], columns: list[str], gro
         done += len(table)
 
 
-def imputed(fitted: lk.Fit, files: Files, labels: str | None, seed: int | None) -> Frame:
-    """The file's cells as they were written, but for those that are filled. With a `seed`, by draws."""
-    reader = Reader(**files.options)
-    given = respelled(reader.table(files.path), files.spellings)
+def imputed(fitted: lk.Fit, files: Files, labels: str | None, seed: int | None, keep_codes: bool) -> tuple[Frame, str]:
+    """The file's cells as they were written, but for those that are filled, and the delimiter that suits them.
+
+    With a `seed`, they are filled by draws.
+    """
+    file = TableFile(files.path, ReadOptions(**files.options))
+    (read,) = file.tables()
+    announce(files.path, file.assumed)
+    given = respelled(read, files.spellings)
+    if not keep_codes:
+        refuse_codes_in(fitted, given, fitted.columns or ())
     filled = fitted.impute(given, labels=labels, draws=None if seed is None else 1, seed=seed or 0)
-    filled, written = filled if seed is None else filled[0], reader.as_written(files.path).loc[given.index]
-
-    def text(cell: Any) -> Any:
-        return str(cell).replace(".", reader.decimal) if isinstance(cell, float) and cell == cell else cell
-
+    filled, written = filled if seed is None else filled[0], file.as_written().loc[given.index]
+    commas = file.notation.decimal == ","
     for name, original in zip(given, written, strict=True):
-        if (gaps := given[name].isna() & filled[name].notna()).any() or reader.decimal != ".":
-            written[original] = written[original].astype(object).mask(gaps, filled[name]).map(text)
-    return written
+        if (gaps := given[name].isna() & filled[name].notna()).any() or commas:
+            cells = written[original].astype(object).mask(gaps, filled[name].astype(object))
+            written[original] = cells.map(partial(file.notation.written, original))
+    return written, ";" if commas else ","
 
 
 def _numbered(columns: dict[str, Any]) -> pd.DataFrame:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
+import jax
 import numpy as np
 
 from latentkit import report
@@ -22,6 +23,7 @@ from latentkit.engine.runtime import on_device
 from latentkit.engine.trees import Layout, Packed
 from latentkit.engine.windows import Cost
 from latentkit.reading import Given, read, refuse_unread, refuse_unsuitable
+from latentkit.readonly import ReadOnlyEstimates, read_only
 from latentkit.streams.parts import is_stream
 
 M = TypeVar("M", bound=Model)
@@ -75,7 +77,7 @@ class Predictor:
 
     model: Model
     params: Params  # the model's own pytree
-    estimates: Estimates  # the same in the data's units, by name
+    estimates: Estimates  # the same in the data's units, by name. Neither can be changed
     n_columns: int
     columns: tuple[str, ...] | None = None
     alphabets: tuple[Alphabet | None, ...] | None = None  # for each column, if any holds labels
@@ -87,6 +89,14 @@ class Predictor:
     dtype: str = "float64"
     classes: Alphabet | None = None  # the names of the first components, if the labels were text
     marks: tuple[str, ...] = ()  # such as -999, which stood for a missing value in the file, and will in others
+
+    def __post_init__(self) -> None:
+        estimates = ReadOnlyEstimates({name: read_only(values) for name, values in self.estimates.items()})
+        vars(self).update(estimates=estimates, params=jax.tree.map(read_only, self.params))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from latentkit.data.conditions import as_conditions, columns_among, covariate_so
 from latentkit.data.dataset import Dataset
 from latentkit.data.intake import Empty, Groups, as_dataset, as_groups, as_weights
 from latentkit.data.labels import as_known
+from latentkit.data.order import refuse_out_of_order
 from latentkit.data.schema import Labels, Schema
 from latentkit.data.tables import Source
 from latentkit.engine.batch import Batch
@@ -73,6 +74,8 @@ def read(
     ordered, units = model.units is Units.SEQUENCES or lags > 0, as_groups(source, given.groups, given.lengths)
     if units is None and ordered:
         units = Groups(np.array(source.shape[:1]))
+    if ordered and units is not None and source.columns is not None:
+        refuse_out_of_order(source, units.of_rows())
     weights = None if given.weights is None else as_weights(source, given.weights, units)
     covariates = (
         None

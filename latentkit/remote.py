@@ -1,18 +1,28 @@
 """Work for a Dask client, if there is one. Without one, nothing here imports Dask."""
 
+import asyncio
+import logging
 import pickle
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any, TypeVar
 
+from latentkit.checks import is_outside_fault
 from latentkit.engine.contract import Part
 from latentkit.threads import on_one_thread, parallel_map
 
 A = TypeVar("A")
 R = TypeVar("R")
+
+ATTEMPTS = 4  # at a task, when the cluster fails
+
+
+class ClusterError(OSError):
+    """The cluster failed, which says nothing about the model that it was fitting."""
 
 
 def current_client() -> Any:
@@ -58,34 +68,81 @@ def _own_modules() -> set[Any]:
     return {module for module in modules if not str(getattr(module, "__file__", installed)).startswith(installed)}
 
 
-def width() -> int | None:
-    """The threads of the cluster, or None without one."""
-    client = current_client()
-    return client and max(sum(client.nthreads().values()), 1)
+def spread(function: Callable[[A], R], items: Sequence[A], client: Any, tasks_each: int = 1) -> list[R]:
+    """`parallel_map`, or with a `client` enough calls at once to keep its workers busy, however many come and go.
 
-
-def spread(function: Callable[[A], R], items: Sequence[A], threads: int | None) -> list[R]:
-    """`parallel_map`, or with a cluster's `threads` as many calls at once, which then only wait for it."""
-    if threads is None:
+    Such a call only waits for the cluster, on which it runs up to `tasks_each` tasks at a time.
+    """
+    if client is None:
         return parallel_map(function, items)
-    pool = ThreadPoolExecutor(threads + 1)
+    pool, calls, running = ThreadPoolExecutor(max(len(items), 1)), [], set[Future[R]]()
     try:
-        return list(pool.map(function, items))
+        while running or len(calls) < len(items):
+            room = sum(client.nthreads().values()) // tasks_each + 2 - len(running)
+            new = [pool.submit(function, item) for item in items[len(calls) : len(calls) + max(room, 0)]]
+            calls += new
+            done, running = wait(running.union(new), timeout=1, return_when=FIRST_COMPLETED)
+            for call in done:
+                call.result()  # an error ends the work at once
+        return [call.result() for call in calls]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class Remote:
-    """An object on every worker, whose methods are called there."""
+def wait_for_a_worker(client: Any) -> None:
+    """By giving it a task, since a cluster that adapts starts no worker until there is one."""
+    if not client.nthreads():
+        logging.getLogger("latentkit").warning("The Dask cluster has no worker yet. Waiting for one.")
+        client.submit(int, pure=False).result()
 
-    def __init__(self, value: Any) -> None:
-        self.client = current_client()
-        (self.future,) = self.client.scatter([Shipped(value)], broadcast=True, hash=False)
+
+class Remote:
+    """An object on the workers, whose methods are called there.
+
+    Dask keeps no recipe for scattered data, and its memory manager may leave just one copy. So if that is lost with
+    its worker, the object is sent again from here.
+    """
+
+    def __init__(self, client: Any, value: Any) -> None:
+        self.client, self._value = client, value
+        self._sent: Any = None
+        self._sending = threading.Lock()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return self.client.submit(_call, self.future, method, *arguments, pure=False).result().value
+        """The method's own errors are raised as they are. After a fault of the cluster, the call is made again."""
+        fault, sent = None, None
+        for _ in range(ATTEMPTS):
+            try:
+                sent = self._send(instead_of=sent)
+                outcome = self.client.submit(_call, sent, method, *arguments, pure=False).result()
+            except (Exception, asyncio.CancelledError) as error:
+                fault = error
+                continue
+            result, error = outcome.value
+            if error is not None:
+                raise error
+            return result
+        raise ClusterError(
+            f"The Dask cluster failed {ATTEMPTS} times at one task, the last time with {fault!r}. "
+            "See the workers' logs and memory. The same command resumes a run that has a folder."
+        ) from fault
+
+    def _send(self, instead_of: Any) -> Any:
+        """Of the threads that found the same copy at fault, only the first sends another."""
+        with self._sending:
+            if self._sent is instead_of:
+                wait_for_a_worker(self.client)
+                (self._sent,) = self.client.scatter([Shipped(self._value)], broadcast=True, hash=False)
+            return self._sent
 
 
 @on_one_thread
 def _call(shipped: Shipped, method: str, *arguments: Any) -> Shipped:
-    return Shipped(getattr(shipped.value, method)(*arguments))
+    """The result and the error. A worker that cannot load the object, or lacks a resource, fails the task instead."""
+    function = getattr(shipped.value, method)
+    try:
+        return Shipped((function(*arguments), None))
+    except Exception as error:
+        if is_outside_fault(error):
+            raise
+        return Shipped((None, error))

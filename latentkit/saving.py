@@ -4,14 +4,12 @@ import dataclasses
 import inspect
 import json
 import os
-import zipfile
-import zlib
 from typing import IO, Any
 
 import numpy as np
 
 import latentkit
-from latentkit.checks import whole_number
+from latentkit.checks import one_of, whole_number
 from latentkit.data.schema import Schema
 from latentkit.data.tables import Picked
 from latentkit.engine.contract import Model, Part
@@ -22,8 +20,8 @@ from latentkit.writing import atomic
 
 FORMAT = 1
 MAX_BYTES = 2**32  # unpacked
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error)
 _ARRAYS = ("model", "params", "estimates", "history", "glimpse", "past")  # the fields of a Fit that are not plain JSON
+_NUMBERS = ("log_likelihood", "hard_log_likelihood", "objective", "n_params", "n_obs", "n_groups", "n_passes")
 
 
 def save(fit: Fit, path: str | os.PathLike[str], durable: bool = True) -> None:
@@ -88,7 +86,7 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Fit:
             return _read(file, model)
         except _Refused as error:
             raise ValueError(f"Cannot load {path}: {error}") from None
-        except _DAMAGE as error:
+        except Exception as error:  # zipfile, zlib and NumPy have a dozen kinds of error for a changed byte
             raise ValueError(f"{path} is not a saved latentkit model, or it is damaged ({error}).") from None
 
 
@@ -97,6 +95,8 @@ def _read(file: IO[bytes], model: Model | None) -> Fit:
         assert archive.zip is not None
         if (size := sum(member.file_size for member in archive.zip.infolist())) > MAX_BYTES:
             raise _Refused(f"it unpacks to {size:,} bytes, past the limit of {MAX_BYTES:,}.")
+        if (member := archive.zip.testzip()) is not None:  # NumPy may stop reading before the checksum
+            raise ValueError(f"the checksum of {member} is wrong")
         record = json.loads(archive["record"].item())
         if record["format"] > FORMAT:
             raise _Refused(
@@ -125,4 +125,22 @@ def _read(file: IO[bytes], model: Model | None) -> Fit:
     fields["status"] = fields["status"] and Status(fields["status"])
     fields["search"] = fields["search"] and SearchReport(**fields["search"])
     params = params_for(model, estimates, schema, fields["dtype"])
-    return Fit(model, params, estimates, history=history, **{"n_params": model.n_params(params), **fields})
+    fit = Fit(model, params, estimates, history=history, **{"n_params": model.n_params(params), **fields})
+    _refuse_inconsistent(fit)
+    return fit
+
+
+def _refuse_inconsistent(fit: Fit) -> None:
+    """An archive can be whole and still have lost a member, or hold a record that was edited."""
+    if fit.estimates.keys() != fit.model.estimates(fit.params).keys():
+        raise ValueError("its estimates are not those of its model")
+    counts = {"columns": (fit.columns, fit.n_columns), "alphabets": (fit.alphabets, fit.n_columns)}
+    for name, (given, count) in (counts | {"covariates": (fit.covariates, fit.n_covariates)}).items():
+        if given is not None and not (isinstance(given, tuple) and len(given) == count):
+            raise ValueError(f"its {name} are not {count} in number")
+    for name in _NUMBERS:
+        if not isinstance(getattr(fit, name), int | float | None):
+            raise ValueError(f"its {name} is not a number")
+    one_of("dtype", fit.dtype, ["float64", "float32"])
+    if fit.history.ndim != 1 or fit.history.dtype.kind != "f":
+        raise ValueError("its history is not a list of numbers")

@@ -91,7 +91,7 @@ class _Subject:
 
     def __init__(self, model: Model, data: Any, keywords: Keywords, most_rows: int | None) -> None:
         require_model(model)
-        options = Options.of({**keywords, "dtype": "float64"}, [model])
+        options = Options.of({**keywords, "dtype": "float64", "keep_codes": True}, [model])
         if options.fixed or options.prior:
             raise ValueError("fixed and prior are not supported here. Check the model without them.")
         data, self.seed = options.datasets([model], data)[0], np.uint32(options.seed % 2**32)

@@ -1,5 +1,7 @@
 """Summaries as lines and tables, set as plain text or as HTML."""
 
+import re
+import sys
 from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
@@ -14,12 +16,23 @@ class Cells(NamedTuple):
 
 Block = str | Cells
 
+# Control characters other than the line feed, and those that reverse the direction of writing.
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With backslash escapes for what would steer the terminal, and for what its encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
 
 def as_text(blocks: Sequence[Block]) -> str:
-    return "\n".join(block if isinstance(block, str) else _aligned(block) for block in blocks)
+    return "\n".join(printable(block) if isinstance(block, str) else _aligned(block) for block in blocks)
 
 
 def _aligned(table: Cells) -> str:
+    table = table._replace(rows=[[printable(cell).replace("\n", " ") for cell in row] for row in table.rows])
     widths = [max(map(len, column)) for column in zip(*table.rows, strict=True)]
     pads = [str.ljust if i in table.left else str.rjust for i in range(len(widths))]
     lines = (

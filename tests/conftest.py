@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from latentkit import cli
 from latentkit.engine import runtime
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -17,6 +18,21 @@ def pytest_configure(config):
 def rng():
     """A test's own generator, so that its data does not depend on which tests ran before."""
     return np.random.default_rng(1)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs a command in an empty folder, after writing any `file` as data.csv, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli, "_set_up_jax", lambda: None)
+
+    def command(*arguments, file=None):
+        if file is not None:
+            (tmp_path / "data.csv").write_bytes(file.encode() if isinstance(file, str) else file)
+        cli.app(list(map(str, arguments)), result_action="return_value")
+        return capsys.readouterr().out
+
+    return command
 
 
 @pytest.fixture

@@ -11,24 +11,9 @@ import pytest
 from support import MEASUREMENTS, PENGUINS, same_partition
 
 import latentkit as lk
-from latentkit import cli
 
 CLEAN = "h,w\n1.5,60\n1.8,81\n1.7,72\n1.6,75\n"
 ONE = ["--components", "1", "--covariance", "diag"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "_set_up_jax", lambda: None)
-
-    def command(*arguments, file=None):
-        if file is not None:
-            (tmp_path / "data.csv").write_bytes(file.encode() if isinstance(file, str) else file)
-        cli.app(list(map(str, arguments)), result_action="return_value")
-        return capsys.readouterr().out
-
-    return command
 
 
 @pytest.mark.slow
@@ -74,6 +59,9 @@ def test_fit_then_predict(run, tmp_path):
         ("Subject,h,w\n104,1.5,60\n17,1.8,81\n230,1.7,72\n8,1.6,75\n", []),
         ("h,w,PatientID,day\n1.5,60,9,1.03.2020\n1.8,81,4,2.03.2020\n1.7,72,5,3.03.2020\n1.6,75,1,4.03.2020\n", []),
         (CLEAN.encode("utf-16"), ["--encoding", "utf-16"]),
+        ("Survey\n" + CLEAN.replace(",", ";").replace(".", ","), []),
+        (CLEAN.replace("w\n", "w\nm,kg\n"), ["--header-rows", "2"]),
+        ('h,w,part\n1.5,60,"big\n1.8,81,nut\n1.7,72,12"\n1.6,75,nail\n', ["--no-quotes"]),
         (",id,h,w,name\n0,007,1.5,60,A\n1,012,1.8,81,B\n2,003,1.7,72,C\n3,004,1.6,75,D\n", []),
     ],
 )
@@ -90,32 +78,26 @@ def test_files_as_people_save_them(run, file, options):
         (CLEAN.replace(",72", ""), [], "line 4 has 1 field, and line 1 has 2"),
         (CLEAN.replace("72", '"72'), [], "quotation mark is not closed, starting at row 3"),
         (CLEAN.replace("72", "?"), ["--family", "categorical"], "row 3, column 'w' is '\\?'"),
-        ("h;w\n1,5;a\n1,8;b\n", ["--family", "categorical"], "row 1, column 'h' is '1,5'.*decimal"),
-        ("h;w\n1,5;1.200\n1,8;950\n", ["--decimal", ","], "'1.200'.*thousands"),
         ("h,w\n1,n.d.\n2,n.d.\n5,n.d.\n3,n.d.\n4,7\n9,8\n7,9\n", [], "'n.d.' in row 1"),
         ("who,h\na,1\nb,5\nTotal,6\n", [], "'Total'.*footer"),
         (CLEAN + "1,1\n7.6,289\n", [], "the sums.*footer"),
         (CLEAN + "Source: a survey\n", [], "line 6 has 1 field.*footer"),
-        ("id;h;w\n001;1,5;60\n002;1,8;\n003;1,7;72\n", [], "'1,5' in row 1.*decimal comma"),
         (CLEAN.replace("1.7,72", "1.7,72,5"), [], "line 4 has 3 fields, and line 1 has 2"),
-        (CLEAN.replace("h", "h\u00f6he").encode("latin-1"), [], "encoding"),
         (CLEAN + "1.9,90,1\n" * 9, ["--header"], "line 6 has 3 fields"),
         (CLEAN + "h,w,z\n" + "1.9,90,1\n" * 9, [], "line 6 has 3 fields"),
-        ("Survey\n" + CLEAN, [], "line 2 has 2 fields.*skip"),
-        ("Survey,\n" + CLEAN, [], "names only one.*skip"),
-        ("h\n1,5\n1,8\n1,7\n", [], "decimal mark"),
         (CLEAN.replace("h,w\n", ""), [], "--no-header"),
+        (CLEAN.replace("h,w", "h,"), [], "names only one.*skip"),
+        (CLEAN.replace("h", "h\u00f6he").encode("latin-1"), ["--encoding", "utf-8"], "encoding"),
+        ("h;w\n1,500;a\n1,800;b\n", ["--family", "categorical"], "row 1, column 'h' is '1,500'.*decimal"),
         ("h,w\n1.5,60 kg\n1.8,81 kg\n1.7,72 kg\n", [], "'60 kg' in row 1"),
-        ("h, m;w, kg\n1,5;60,1\n1,8;81,5\n", [], "Both ',' and ';'"),
-        ("1,5\t2,5\n1,8\t3,5\n", ["--no-header"], "Both ','"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n6.1,2.9,other\n", [], "--no-header"),
         ("5.1,?,3\n4.9,3.0,2\n6.1,2.9,7\n", ["--missing", "?"], "--no-header"),
         ("yes,red\nno,red\nyes,blue\n", ["--family", "categorical"], "--no-header"),
-        ("who,h\na,1\nb,5\nMean,3\nSD,2.8\n", [], "Row 3 .* 'Mean'.*footer 2"),
+        ("who,h\na,1\nb,5\nMean,3\nSD,2.8\n", [], "Row 3 .*'Mean'.*footer 2"),
         ("who,h\na,1\nb,5\nTotal,6\nSource: us\n", ["--footer", "1"], "'Total'.*footer 2"),
         ('n,a,b\n"x,y",1,2\nz,3\nw,4,5\n', [], "line 3 has 2 fields"),
         ("h\tw\n0,123\t1\n1,500\t5\n2,500\t3\n", ["--thousands", ","], "'0,123' in row 1"),
-        (CLEAN, ["--thousands", "."], "Give the other mark as decimal"),
+        (CLEAN, ["--thousands", ".", "--decimal", "."], "Give the other mark as decimal"),
         ("", [], "no rows"),
         (CLEAN, ["--columns", "hh"], "Did you mean 'h'"),
         (CLEAN, ["--components", "9:1"], "--components"),

@@ -13,13 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import jaxpr_as_fun
 from support import assert_same_estimates, blobs, em
 
 import latentkit as lk
 from latentkit.data import buffers
 from latentkit.engine import runtime
-from latentkit.engine.rewriting import rewritten
 from latentkit.threads import parallel_map
 
 X, LABELS = blobs(400, 2, 3, apart=2.5)
@@ -211,14 +209,6 @@ def test_ctrl_c_ends_a_fit_that_would_run_for_days(n, request):
 def test_an_error_in_one_thread_is_raised():
     with pytest.raises(ZeroDivisionError):
         parallel_map(lambda i: 1 / (i - 7), range(20))
-
-
-def test_large_batches_are_factorised_a_matrix_at_a_time():
-    matrices = jnp.eye(40)[None] * jnp.arange(1.0, 5)[:, None, None]
-
-    roots = rewritten(jax.make_jaxpr(lambda: jax.lax.cond(True, jnp.linalg.cholesky, jnp.copy, matrices))())
-    np.testing.assert_allclose(jaxpr_as_fun(roots)()[0], np.sqrt(matrices), rtol=1e-6)
-    assert "f32[40,40] = cholesky" in str(roots)
 
 
 def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, compilations):

@@ -181,5 +181,4 @@ def test_a_missing_cell_keeps_its_row():
 def test_semicolons_and_decimal_commas(tmp_path):
     (path := tmp_path / "data.csv").write_text("id;h;w\n001;1,5;60\n002;1,8;\n003;1,7;72\n")
     np.testing.assert_array_equal(lk.read_table(path, decimal=",")[["h", "w"]], [[1.5, 60], [1.8, np.nan], [1.7, 72]])
-    with pytest.raises(ValueError, match="'1,5' in row 0.*decimal comma"):
-        lk.fit(lk.KMeans(1), lk.read_table(path), columns=["h", "w"])
+    pd.testing.assert_frame_equal(lk.read_table(path), lk.read_table(path, decimal=","))

@@ -1,11 +1,13 @@
 """Data that is not in memory gives the answers of data that is."""
 
 import gc
+import itertools
 import json
 import os
 import pickle
 import subprocess
 import sys
+import threading
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -20,6 +22,7 @@ from support import ROOT, assert_same_estimates, blobs, em
 from weibull import Weibull
 
 import latentkit as lk
+from latentkit import remote
 from latentkit.data.dataset import Dataset
 from latentkit.fitting import Fitter
 from latentkit.options import Options
@@ -128,7 +131,8 @@ def test_a_model_that_is_sent_twice_needs_one_program(case):
 
 
 @pytest.mark.slow
-def test_a_memory_map_with_arrays_for_keywords(folder):
+def test_a_memory_map_with_arrays_for_keywords(folder, monkeypatch):
+    monkeypatch.setattr(readers, "LARGE", 0)
     mapped, weights = np.load(folder / "x.npy", mmap_mode="r"), TABLE["w"].to_numpy()
     for model, keywords in [
         (lk.GaussianMixture(3), {"weights": weights}),
@@ -266,6 +270,55 @@ def test_select_and_run_spread_over_a_client(cluster, tmp_path):
     pd.testing.assert_frame_equal(choice.table, alone[0].table)
     pd.testing.assert_frame_equal(run.table, alone[1].table)
     np.testing.assert_array_equal(choice.best.predict(x), alone[0].best.predict(x))
+
+
+SWEEP = [lk.GaussianMixture(k, "diag") for k in (1, 2, 3, 4)] * 3
+
+
+@pytest.mark.slow
+def test_a_sweep_waits_for_its_first_worker_and_survives_losing_the_data(monkeypatch, caplog):
+    wanted, call, count = lk.select(SWEEP, X[:300], n_starts=1).table, remote.Remote.call, itertools.count(1)
+
+    def removing_the_workers(self, *arguments):
+        """Every copy of the data goes, as the only one would that the memory manager had left."""
+        if next(count) == 6:
+            for pid in client.run(os.getpid).values():
+                os.kill(pid, 9)
+        return call(self, *arguments)
+
+    monkeypatch.setattr(remote.Remote, "call", removing_the_workers)
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=0, **options) as cluster, Client(cluster) as client:
+        threading.Timer(1, cluster.scale, [2]).start()
+        pd.testing.assert_frame_equal(lk.select(SWEEP, X[:300], n_starts=1).table, wanted)
+    assert "Waiting for one" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_fault_of_the_cluster_is_never_a_failed_model(client, tmp_path, monkeypatch):
+    config = {"data": {"file": str(ROOT / "experiments/data/earthquakes.csv")}, "fit": {"n_starts": 1}}
+    config["models"] = {"name": "Mixture", "family": "Poisson", "n_components": [1, 2, 900]}
+    submit, faults = client.submit, iter([])
+
+    def flaky(function, *arguments, **keywords):
+        if arguments[1:3] == ("fit", 1) and (fault := next(faults, None)):
+            raise fault
+        return submit(function, *arguments, **keywords)
+
+    monkeypatch.setattr(client, "submit", flaky)
+    faults = itertools.repeat(TimeoutError("no answer"))
+    with pytest.raises(remote.ClusterError, match="no answer"):
+        lk.run(config, tmp_path, report=False)
+    faults = iter([TimeoutError("no answer"), ValueError("a garbled message")])
+    table = lk.run(config, tmp_path, report=False).table
+    assert table["status"].to_dict() == {1: "converged", 0: "converged", 2: "failed"} and table.index[0] == 1
+    assert "distinct rows" in table["reason"][2]
+
+
+def test_data_that_changes_stops_a_sweep():
+    passes = itertools.count()
+    with pytest.raises(ValueError, match="^The data in batch 0 changed between passes"):
+        lk.select(SWEEP[:2], lambda: [X + (next(passes) > 4)], n_starts=1)
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def streams(seed: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             np.save(npy := Path(folder, "x.npy"), x)
             pd.DataFrame(x).add_prefix("x").to_parquet(parquet := Path(folder, "x.parquet"))
-            memory, *others = (a_pass(start, data) for data in (x, np.load(npy, mmap_mode="r"), parquet))
+            memory, *others = (a_pass(start, data) for data in (x, npy, parquet))
         row(shape, duration(memory), *(cell for each in others for cell in (duration(each), times(each / memory))))
 
 

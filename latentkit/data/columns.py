@@ -1,106 +1,130 @@
 """Which columns of a file to model."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import Any
 
+import numpy as np
+
+from latentkit.data import identifiers
+from latentkit.data.notes import Notes
 from latentkit.data.schema import Labels, Schema
-
-if TYPE_CHECKING:
-    import pandas as pd
+from latentkit.data.tables import Frame, is_nested
 
 # Such as 1,5 or $1 200 or 12% or 39.1 mm; not dates.
 _LIKE_A_NUMBER = r"\W{0,3}\d+(?:[,.'\s]\d{3})*(?:[,.]\d+)?(?:[eE][-+]?\d+)?(?:\W{0,3}|\s?[^\d\s]{1,4})"
-_LIKE_AN_ID = r"(?i:id|index|row|rownames|.*[\W_]id)|.*[a-z](?:ID|Id)|Unnamed: 0|__\w+__"
-_LIKE_A_KEY = r"(?i)(.*[\W_])?(subject|subj|participant|patient|respondent|case|obs|record|sample|key|no|nr|#)\.?"
+# Columns that are left out for these reasons are used after all, if the table has nothing better.
+TRUE_OR_FALSE, CODED, RISING = "True or False", "labelled codes", "rises in every row, as an id or a clock does"
 
 
-def choose_columns(
-    table: "pd.DataFrame", named: Sequence[str] | None, roles: Mapping[Any, str], labels: bool, file: Any
-) -> tuple[list[str], dict[str, str]]:
-    """The columns to use, and why each other one is left out. Those with `roles` serve otherwise."""
-    groups = next((name for name, role in roles.items() if role == "groups"), None)
-    others = table.drop(columns=[name for name in roles if name != groups], errors="ignore")
-    used, left_out = (list(named), {}) if named else default_columns(others, groups, labels)
-    if not used and file is not None:
-        raise ValueError(
-            f"{file} has no column of numbers; it has {', '.join(map(repr, table.columns))}. For labels, use the "
-            "categorical family. If that is not how it should split, give the delimiter or the lines to skip."
-        )
-    return used, {name: roles.get(name) or left_out.get(name, "not named") for name in table if name not in used}
+class Wanted(Enum):
+    """What the columns are to hold."""
+
+    MEASUREMENTS = auto()
+    COUNTS = auto()  # or yes and no
+    LABELS = auto()
+    COVARIATES = auto()
+
+    @classmethod
+    def by(cls, models: Sequence[Any]) -> "Wanted":
+        if models and all(map(_reads_labels, models)):
+            return cls.LABELS
+        return cls.COUNTS if models and all(model.measure == "discrete" for model in models) else cls.MEASUREMENTS
 
 
-def reads_labels(model: Any) -> bool:
+def _reads_labels(model: Any) -> bool:
     try:
         return not model.reads() and isinstance(model.expects(Schema.of(None, 1))[0], Labels)
     except ValueError:  # it names columns of its own
         return False
 
 
-def default_columns(
-    table: "pd.DataFrame", groups: str | None = None, labels: bool = False
+def choose_columns(
+    table: Frame, named: Sequence[str] | None, roles: Mapping[Any, str], wanted: Wanted, file: Any
 ) -> tuple[list[str], dict[str, str]]:
-    """The columns to model when none are named, and why each other one is left out.
+    """The columns to use, and why each other one is left out. Those with `roles` serve otherwise."""
+    if named:
+        used, left_out = list(named), {}
+    else:
+        groups = next((table[name] for name, role in roles.items() if role == "groups" and name in table), None)
+        used, left_out = _default_columns(table, [name for name in table if name not in roles], groups, wanted)
+    if not used and file is not None:
+        raise ValueError(
+            f"{file} has no column of numbers to model; it has {', '.join(map(repr, table.columns))}. Name the "
+            "columns, or for labels use the categorical family. If that is not how it should split, give the "
+            "delimiter or the lines to skip."
+        )
+    return used, {name: roles.get(name) or left_out.get(name, "not named") for name in table if name not in used}
 
-    A column that is mostly numbers is kept even if some cells are not, so that those cells are reported. For a
-    model of `labels`, so is a column of text, unless nearly every row has its own value.
+
+def _default_columns(
+    table: Frame, names: Sequence[str], groups: Frame, wanted: Wanted
+) -> tuple[list[str], dict[str, str]]:
+    codes, coded = None if groups is None else groups.factorize()[0], Notes.of(table).codes
+    reasons = {name: _why_not(str(name), table[name], codes, wanted, name.casefold() in coded) for name in names}
+    for acceptable in ([None], [TRUE_OR_FALSE, CODED], [RISING]):
+        if used := [name for name in names if reasons[name] in acceptable]:
+            break
+    return used, {name: reason for name, reason in reasons.items() if reason}
+
+
+def _why_not(name: str, column: Frame, groups: np.ndarray | None, wanted: Wanted, coded: bool) -> str | None:
+    """The reason to leave a column out, if there is one.
+
+    A column that is mostly numbers is kept even if some cells are not, so that those cells are reported.
     """
-    from latentkit.data.cells import is_nested
-
-    left_out = {}
-    for name, column in table.items():
-        name, values = str(name), column.dropna()
-        numeric = values.dtype.kind in "fiu"
-        if name == groups:
-            left_out[name] = "groups"
-        elif values.empty:
-            left_out[name] = "empty"
-        elif is_nested(values):
-            left_out[name] = "lists"
-        elif re.fullmatch(_LIKE_AN_ID, name) or (numeric and _is_key(name, values)):
-            left_out[name] = "an id"
-        elif numeric and (_counts_rows(values) or (groups in table and _counts_rows(values, table[groups]))):
-            left_out[name] = "a row counter"
-        elif labels:
-            if values.nunique() > max(10, 0.9 * len(values)):
-                left_out[name] = "a different value in nearly every row"
-        elif not numeric and not _mostly_numbers(values):
-            left_out[name] = "text"
-    return [name for name in table.columns if name not in left_out], left_out
+    values = column.dropna()
+    if values.empty:
+        return "empty"
+    if is_nested(values):
+        return "lists"
+    if values.dtype.kind in "fiu":
+        numbers, groups = values.to_numpy(), None if groups is None else groups[column.notna().to_numpy()]
+        if np.isfinite(numbers).all() and (reason := _why_not_numbers(name, numbers, groups, wanted)):
+            return reason
+    elif identifiers.named_like_an_id(name):
+        return "an id"
+    if wanted is Wanted.LABELS:
+        return "a different value in nearly every row" if values.nunique() > max(10, 0.9 * len(values)) else None
+    if values.dtype.kind == "b":
+        return TRUE_OR_FALSE if wanted is Wanted.MEASUREMENTS else None
+    if coded:
+        return CODED
+    return None if values.dtype.kind in "fiu" or _mostly_numbers(values) else "text"
 
 
-def _mostly_numbers(values: Any) -> bool:
+def _why_not_numbers(name: str, values: np.ndarray, groups: np.ndarray | None, wanted: Wanted) -> str | None:
+    def holds(test: Any) -> bool:
+        return test(values) or (groups is not None and test(values, groups))
+
+    if identifiers.is_id_by_name(name, values):
+        return "an id"
+    # The labels of a table of frequencies, and the covariates of a designed study, cycle as a panel's counters do.
+    if holds(identifiers.counts_rows) or (wanted is Wanted.MEASUREMENTS and identifiers.counts_panel(values)):
+        return "a row counter"
+    if identifiers.is_date(values) and identifiers.is_whole(values):
+        return "a clock"
+    # An evenly spaced covariate, such as a dose, is usual in a designed study.
+    even = holds(identifiers.ticks_evenly)
+    if even and wanted is Wanted.COVARIATES:
+        return None
+    if even or holds(identifiers.rises_in_every_row) or identifiers.is_date(values):
+        return RISING
+    return "an id" if identifiers.is_shuffled_id(values) else None
+
+
+def _mostly_numbers(values: Frame) -> bool:
     """By cells, or by distinct values, since one mark such as "n.d." may fill most of a column."""
     counts = values.astype(str).value_counts()
     like = counts.index.str.fullmatch(_LIKE_A_NUMBER)
     return bool(counts[like].sum() >= counts.sum() / 2 or like.sum() > 2 * (~like).sum())
 
 
-def _is_key(name: str, values: Any) -> bool:
-    """Whether each row has a whole number of its own, and either the name says why or they are 1 to n shuffled."""
-    named, shuffled = (
-        re.fullmatch(_LIKE_A_KEY, name),
-        len(values) > 9 and values.max() - values.min() == len(values) - 1,
-    )
-    return bool(
-        (named or (shuffled and not values.is_monotonic_increasing)) and (values % 1 == 0).all() and values.is_unique
-    )
-
-
-def respelled(table: "pd.DataFrame", wanted: Iterable[Any]) -> "pd.DataFrame":
+def respelled(table: Frame, wanted: Iterable[Any]) -> Frame:
     """The table with each name that differs from a wanted one only in case spelled as wanted, if that is clear."""
     names, wanted = {}, {name for name in wanted if isinstance(name, str)}
     for name in wanted - set(table.columns):
-        if (
-            len(like := [each for each in table.columns if each.casefold() == name.casefold()]) == 1
-            and like[0] not in wanted
-        ):
+        like = [each for each in table.columns if each.casefold() == name.casefold()]
+        if len(like) == 1 and like[0] not in wanted:
             names[like[0]] = name
     return table.rename(columns=names) if names else table
-
-
-def _counts_rows(values: Any, groups: Any = None) -> bool:
-    """Whether the values go up by one a row, within any groups. A short run must start at 0 or 1; a long one, as of
-    years, may start anywhere."""
-    steps = (values if groups is None else values.groupby(groups)).diff().dropna()
-    return bool((steps == 1).all() and len(steps) >= (2 if values.iloc[0] in (0, 1) else 10))

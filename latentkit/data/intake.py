@@ -12,6 +12,7 @@ from latentkit.checks import counted
 from latentkit.data.buffers import allocate, buffered, edges_of, slabs
 from latentkit.data.conditions import Conditions
 from latentkit.data.dataset import Dataset, Origin, spare_rows
+from latentkit.data.files.options import MISSING
 from latentkit.data.gaps import stand_in
 from latentkit.data.schema import Alphabet, Labels, Schema, Symbol, as_symbol, encode, factorise
 from latentkit.data.tables import Source, as_numbers
@@ -40,6 +41,7 @@ def as_groups(source: Source, groups: Any, lengths: Any) -> Groups | None:
         if isinstance(groups, list | tuple) and len(groups) < n and all(map(source.column_of, groups)):
             raise ValueError(f"groups takes one column, got {groups!r}. Join them into one id.")
         codes, ids = factorise(source.per_row("groups", groups, numeric=False))
+        _refuse_missing_id(source, codes, ids)
         together = codes[0] == 0 and (codes[1:] >= codes[:-1]).all()
         sizes = np.bincount(codes + 1, minlength=len(ids) + 1)[1:]
         return Groups(sizes, None if together else codes, source.column_of(groups), ids)
@@ -51,6 +53,16 @@ def as_groups(source: Source, groups: Any, lengths: Any) -> Groups | None:
             raise ValueError(f"The lengths sum to {lengths.sum():,.0f}, but the data has {counted(n, 'row')}.")
         return Groups(lengths.astype(int))
     return None if listed is None else Groups(listed)
+
+
+def _refuse_missing_id(source: Source, codes: np.ndarray, ids: list[Symbol]) -> None:
+    """Among ids that are words NA is one more, such as Namibia. Among numbers it is R's missing value."""
+    marks = [each for each in MISSING[1:] if each in ids] if isinstance(ids[0] if ids else None, str) else []
+    if marks and all(each in marks or str(each).replace(".", "").isdecimal() for each in ids):
+        row = int((codes == ids.index(marks[0])).argmax())
+        raise ValueError(
+            f"The group of {source.place(row)} is missing ({marks[0]}). Correct that row, or leave it out."
+        )
 
 
 def as_weights(source: Source, weights: Any, groups: Groups | None) -> np.ndarray:
@@ -121,7 +133,7 @@ def as_dataset(
         for slab in slabs(n, d) if groups is None or groups.codes is None else [slice(n)]:
             buffer[slab] = buffer[rows[slab]]
     weights = buffered(weights, dtype, spare) if weights is not None and n else None
-    origin = origin._replace(rows=rows, picked=source.picked, place=place, marks=source.marks)
+    origin = origin._replace(rows=rows, picked=source.picked, place=place, marks=tuple(source.notes.missing))
     if observed is not None and not (observed if rows is None else observed[rows]).all():
         conditions = conditions._replace(observed=observed)
     beside = conditions.map(lambda v: buffered(v if rows is None else v[rows], v.dtype, spare))

@@ -9,9 +9,14 @@ import numpy as np
 
 from latentkit.checks import listed, suggest
 from latentkit.data.buffers import slabs
+from latentkit.data.notes import Notes
 
 Frame = Any  # a pandas table or series. pandas declares no types, and those inferred from its code are mostly wrong
-MARKS = "latentkit.missing"  # in a table's attrs: the further marks that it was read with
+WHICH_COMMA = "If that is a decimal comma, read the file with decimal ','; if not, with thousands ','."
+NOT_A_NUMBER = (
+    "Correct that cell, or give it as missing when reading the file; or name the columns to model, or use the "
+    "Categorical family for labels."
+)
 
 
 class Picked(NamedTuple):
@@ -42,7 +47,7 @@ class Source(ABC):
     shape: tuple[int, int]
     place: Places
     picked: Picked | None = None
-    marks: tuple[str, ...] = ()
+    notes: Notes = Notes()
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -116,16 +121,18 @@ class Source(ABC):
                 values[row] = np.nan if cell is None else float(cell)
             except (TypeError, ValueError):
                 comma = isinstance(cell, str) and re.fullmatch(r"\s*-?\d+,\d+\s*", cell)
-                remedy = (
-                    "If that is a decimal comma, read the file with decimal ','; if not, with thousands ','."
-                    if comma
-                    else "Correct that cell, or give it as missing when reading the file; or name the columns to "
-                    "model, or use the Categorical family for labels."
-                )
-                raise ValueError(
-                    f"Column {column} holds {cell!r} in {self.place(row)}, which is not a number. {remedy}"
-                ) from None
+                raise self._not_a_number(column, cell, row, WHICH_COMMA if comma else NOT_A_NUMBER) from None
         return values
+
+    def _not_a_number(self, column: str, cell: Any, row: int, remedy: str) -> ValueError:
+        return ValueError(f"Column {column} holds {cell!r} in {self.place(row)}, which is not a number. {remedy}")
+
+
+def is_nested(column: Frame) -> bool:
+    """Whether the cells of a pandas series are lists or records, as Parquet allows."""
+    from pandas.api.types import is_list_like
+
+    return column.dtype == object and any(map(is_list_like, column.dropna()[:1]))
 
 
 def column_name(columns: Sequence[str] | None, column: int) -> str:
@@ -181,7 +188,11 @@ def _joined(data: Any) -> tuple[Any, np.ndarray | None]:
         tables = [t.rename({t.columns[0]: tables[0].columns[0]}) if np.ndim(data[0]) == 1 else t for t in tables]
         _refuse_unlike([sorted(map(str, table.columns)) for table in tables], "the columns")
         joined = {name: np.concatenate([t.get_column(name).to_numpy() for t in tables]) for name in tables[0].columns}
-        return pd.DataFrame(joined, copy=False), lengths
+        indexes: list[Any] = [item.index for item in data if isinstance(item, pd.DataFrame | pd.Series)]
+        index = indexes[0].append(indexes[1:]) if len(indexes) == len(data) else None  # it may hold the steps' dates
+        table = pd.DataFrame(joined, index, copy=False)
+        Notes.of(data[0]).attach(table)
+        return table, lengths
     arrays = [_array(item, f"Sequence {i}") for i, item in enumerate(data)]
     arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
     _refuse_unlike([array.shape[1:] for array in arrays], "rows of shape")
@@ -228,7 +239,7 @@ class ArraySource(Source):
 
 class TableSource(Source):
     def __init__(self, data: Any, columns: Sequence[Any] | None, besides: Sequence[Any], first_row: int = 0) -> None:
-        self.table, self.marks = _frame(data), tuple(getattr(data, "attrs", {}).get(MARKS, ()))
+        self.table, self.notes = _frame(data), Notes.of(data)
         self.labels = {str(label): label for label in self.table.columns}
         others = set(map(self.column_of, besides))
         self.names = [n for n in self.labels if n not in others] if columns is None else list(map(str, columns))
@@ -253,6 +264,10 @@ class TableSource(Source):
         if series.dtype.is_numeric() or series.dtype == nw.Boolean:
             return series.cast(nw.Float64).to_numpy()
         cells = [None if null else cell for cell, null in zip(series.to_list(), series.is_null(), strict=True)]
+        if codes := self.notes.codes.get(name.casefold()):
+            cells = [codes.get(str(cell), cell) for cell in cells]
+        if (fault := self.notes.faults.get(name.casefold())) and fault[0] in cells:
+            raise self._not_a_number(repr(name), fault[0], cells.index(fault[0]), fault[1])
         return self._parse(repr(name), cells)
 
     def raw(self, name: str) -> np.ndarray:
@@ -267,7 +282,7 @@ class TableSource(Source):
 
     def other_columns(self, names: Sequence[str]) -> Source:
         other = TableSource(self.table, names, ())
-        other.place = self.place._replace(columns=other.columns)
+        other.place, other.notes = self.place._replace(columns=other.columns), self.notes
         return other
 
     def _series(self, name: str) -> Any:
@@ -290,7 +305,12 @@ def _frame(data: Any) -> Any:
         table = nw.from_native(data, eager_only=True, allow_series=True)
     except nw.exceptions.DuplicateError as error:
         raise ValueError(f"The table's columns need distinct names. {error}") from None
-    return table.to_frame() if isinstance(table, nw.Series) else table
+    table = table.to_frame() if isinstance(table, nw.Series) else table
+    labels: dict[str, Any] = {}
+    for label in table.columns:
+        if (other := labels.setdefault(str(label), label)) is not label:
+            raise ValueError(f"The table's columns need distinct names, and {other!r} and {label!r} read the same.")
+    return table
 
 
 def _array(values: Any, name: str) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, subjaxprs
 from jax.interpreters import ad, batching, mlir
 from jaxlib.version import __version_info__ as jaxlib_version
 
@@ -63,9 +63,26 @@ _guarded.multiple_results = True
 
 
 def _deferred(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name == "custom_jvp_call" and _has_guarded(equation.params["call_jaxpr"].jaxpr):
+        return replaced_by(_with_guarded_derivative(equation), equation)
     if equation.primitive.name not in ROUTINES:
         return equation
     return equation.replace(primitive=_guarded, params={"routine": _routine(equation)})
+
+
+def _has_guarded(jaxpr: Jaxpr) -> bool:
+    return any(each.primitive is _guarded for each in jaxpr.eqns) or any(map(_has_guarded, subjaxprs(jaxpr)))
+
+
+def _with_guarded_derivative(equation: JaxprEqn) -> Callable[..., Any]:
+    """Functions such as `det` bring a derivative of their own, which is traced only when it is needed."""
+
+    def function(*arrays: Any) -> Any:
+        return equation.primitive.bind(*arrays, **equation.primitive.get_bind_params(equation.params))
+
+    guarded = jax.custom_jvp(function)
+    guarded.defjvp(lambda arrays, tangents: call_guarded(lambda: jax.jvp(function, arrays, tangents)))
+    return guarded
 
 
 def _shapes(*arrays: Any, routine: Callable[..., Any]) -> Any:

@@ -58,7 +58,9 @@ def solve(
         return call_guarded(lambda: _solve(*arguments))
 
     # Runs that stop at their own times are done in turn on a CPU. In step, each would wait for the slowest.
-    return (sequential_vmap(run) if jax.default_backend() == "cpu" else run)(setup, params, batch, max_passes, tol, seed)
+    return (sequential_vmap(run) if jax.default_backend() == "cpu" else run)(
+        setup, params, batch, max_passes, tol, seed
+    )
 
 
 def _solve(

@@ -1,8 +1,9 @@
 """What a config holds once its sweeps are written out."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Literal
 
+from latentkit.data.files.options import ReadOptions
 from latentkit.experiment.sweeps import single
 
 Spec = dict[str, Any]  # of a model or another part: its name and its arguments
@@ -49,12 +50,17 @@ class Data(_Strict):
     skip: int | None = None
     footer: int | None = None
     header: bool | None = None
+    header_rows: int | None = None
+    quotes: bool | None = None
     sheet: str | None = None
+    text: list[str] | None = None
+    keep_order: bool | None = None
+    keep_codes: bool | None = None
 
     @property
     def reading(self) -> dict[str, Any]:
         """The keywords for `read_table`."""
-        names = "delimiter", "decimal", "thousands", "missing", "encoding", "skip", "footer", "header", "sheet"
+        names = (option.name for option in fields(ReadOptions))
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
@@ -89,5 +95,5 @@ class Config(_Strict):
 
     def written(self) -> dict[str, Any]:
         """As TOML would hold it, apart from the root."""
-        fields = {name: value for name, value in asdict(self).items() if value and name != "root"}
-        return {name: list(map(single, v)) if isinstance(v, list) else v for name, v in fields.items()}
+        given = {name: value for name, value in asdict(self).items() if value and name != "root"}
+        return {name: list(map(single, v)) if isinstance(v, list) else v for name, v in given.items()}

@@ -44,7 +44,7 @@ def load(config: str | os.PathLike[str] | Mapping[str, Any], folder: Path | None
     if isinstance(given.get("criteria"), str):
         given["criteria"] = [given["criteria"]]
     for data in given.get("data", ()):
-        for name in data.keys() & {"columns", "covariates", "missing"} if isinstance(data, dict) else ():
+        for name in data.keys() & {"columns", "covariates", "missing", "text"} if isinstance(data, dict) else ():
             data[name] = [data[name]] if isinstance(data[name], str | int | float) else data[name]
     for name in given.keys() & {"models", "baselines"}:
         given[name] = [{"name": each} if isinstance(each, str) else each for each in given[name]]

@@ -20,6 +20,7 @@ from latentkit.threads import N_THREADS
 FORMAT = 1
 MANIFEST, CONFIG = "manifest.json", "config.toml"
 Manifest = dict[str, Any]
+_REQUIRED = {"finished", "n_fits", "config_sha256", "data", "plug_ins", "platform"}
 
 
 def fingerprint(value: Any) -> str:
@@ -49,6 +50,8 @@ def describe(plan: Plan) -> Manifest:
         "finished": False,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "n_fits": plan.size,
+        "files": {},  # the SHA-256 of each that the run has written, apart from the fits
+        "fits": None,  # the same for those, once the run has ended
         "seeds": config.seeds,
         "config_sha256": fingerprint(settings(config.written())),
         "data": {name: supply.record(config.seeds) for name, supply in data},
@@ -73,7 +76,7 @@ def read(folder: Path) -> Manifest:
     try:
         manifest = json.loads(path.read_bytes())
         newer, version = manifest["format"] > FORMAT, manifest["versions"]["latentkit"]
-        if not newer and (lacking := {"finished", "config_sha256", "data", "plug_ins", "platform"} - manifest.keys()):
+        if not newer and (lacking := _REQUIRED - manifest.keys()):
             raise KeyError(*lacking)
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"{path} is not the manifest of a latentkit run, or it is damaged ({error!r}).") from None

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -38,7 +39,7 @@ class Item(NamedTuple):
     width: int = 0
 
 
-def write_report(run: Run, plan: Plan) -> None:
+def write_report(run: Run, plan: Plan, path: Path) -> None:
     table = run.table
     sections = [
         {"name": name, "record": run.manifest["data"][name], "parts": list(_items(run, plan, i))}
@@ -61,7 +62,7 @@ def write_report(run: Run, plan: Plan) -> None:
         most_rows=MOST_ROWS,
         toml=(run.folder / CONFIG).read_text(encoding="utf-8"),
     )
-    with atomic(run.report) as file:
+    with atomic(path) as file:
         file.write(page.encode())
 
 

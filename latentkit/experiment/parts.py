@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import json
 import modulefinder
 import os
 import sys
@@ -14,10 +15,10 @@ from typing import Any
 
 import latentkit
 from latentkit.checks import listed, suggest
+from latentkit.data.files import folders
 from latentkit.engine.algorithms import Algorithm
 from latentkit.engine.contract import Model, Part
 from latentkit.experiment.config import Spec
-from latentkit.streams.readers import Files
 
 PARTS = {"family", "expert", "gate", "algorithm"}  # arguments for which a bare name will do
 _imported: set[str] = set()  # the files beside plug-ins. Another plug-in may have one of the same name
@@ -39,7 +40,9 @@ def cause(error: Exception) -> str:
 
 def digest(path: Path) -> str:
     if path.is_dir():
-        return hashlib.sha256(" ".join(map(digest, Files(path).paths())).encode()).hexdigest()
+        files = folders.table_files(path)
+        columns = [json.dumps(each) for each in folders.partitions(path, files) if each]
+        return hashlib.sha256(" ".join([*map(digest, files), *columns]).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

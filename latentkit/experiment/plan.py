@@ -102,7 +102,8 @@ class Plan:
     def judge(self, trial: Trial, table: Any) -> Judge:
         assert trial.settings is not None
         supply = self.supplies[trial.data]
-        options = Options.of({**self.keywords[trial.settings], **supply.keywords, "seed": trial.seed}, self.models)
+        keywords = self.keywords[trial.settings] | supply.keywords | {"keep_codes": supply.keeps_codes}
+        options = Options.of(keywords | {"seed": trial.seed}, self.models)
         judge = self._surveyed.get(trial) or Judge.of(
             self.models, supply.modelled(table), options, self.config.criteria
         )
@@ -124,9 +125,10 @@ class Plan:
         supply, models = self.supplies[trial.data], [KMeans(1)]
         if supply.settings.n_obs is not None or supply.stream:
             raise ValueError("Baselines need rows in memory, and a covariance matrix or a stream has none.")
-        data = Options.of({name: supply.keywords[name] for name in ("weights", "survey_weights")}, models).datasets(
+        weights = {name: supply.keywords[name] for name in ("weights", "survey_weights")}
+        (data,) = Options.of(weights | {"keep_codes": supply.keeps_codes}, models).datasets(
             models, supply.source(table)
-        )[0]
+        )
         data.refuse_incomplete("A baseline")
         return data
 

@@ -14,13 +14,14 @@ import numpy as np
 import pandas as pd
 
 from latentkit.experiment import manifest
-from latentkit.experiment.folder import MODEL, PREDICTIONS, claimed
+from latentkit.experiment.contents import MODEL, PREDICTIONS, REPORT, written_files
+from latentkit.experiment.folder import claimed
 from latentkit.experiment.loading import load
 from latentkit.experiment.parts import digest
 from latentkit.experiment.plan import Plan
 from latentkit.experiment.results import Run, open_run
 from latentkit.experiment.running import complete
-from latentkit.experiment.store import FITS, fit_path
+from latentkit.experiment.store import FITS, fit_path, stored_fits
 from latentkit.saving import facts
 from latentkit.saving import load as load_fit
 
@@ -78,8 +79,8 @@ def reproduce(
         target = Path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out)
         if (target / manifest.MANIFEST).exists():
             raise ValueError(f"{target} holds a run already, and nothing would be run again. Choose another --out.")
-        with claimed(target, plan, False) as (_, record):
-            new = complete(plan, target, record, out is not None, progress)
+        with claimed(target, plan, False, [] if out is None else [REPORT]) as place:
+            new = complete(plan, place, out is not None, progress)
         setting = manifest.changes_in(old.manifest, new.manifest, "versions", "platform")
         if tolerance is None:
             tolerance = max(TOLERANCES[each.dtype] for each in config.fit) if setting else 0.0
@@ -123,7 +124,7 @@ def _close(was: Any, now: Any, limit: float, least: float) -> bool:
 
 def _of_fits(old: Run, new: Run, tolerance: float) -> Iterator[str]:
     """Each estimate is measured against its own largest entry."""
-    for path in sorted((new.folder / FITS).iterdir()):
+    for path in stored_fits(new.folder, new.manifest["n_fits"]):
         name = f"{FITS}/{path.name}"
         try:
             before, after = _arrays(old.folder / name), _arrays(path)
@@ -141,7 +142,11 @@ def _of_fits(old: Run, new: Run, tolerance: float) -> Iterator[str]:
 def _of_choice(run: Run, plan: Plan) -> Iterator[str]:
     """What `latentkit fit` adds must follow from the run's best fit."""
     model, predictions, supply = run.folder / MODEL, run.folder / PREDICTIONS, plan.supplies[0]
-    if not (model.exists() and fit_path(run.folder, run.table.index[0]).exists()):
+    if not (
+        MODEL in written_files(run.folder, run.manifest)
+        and model.exists()
+        and fit_path(run.folder, run.table.index[0]).exists()
+    ):
         return
     try:
         best, chosen = run.fit(run.table.index[0]), load_fit(model)

@@ -13,14 +13,14 @@ import pandas as pd
 from latentkit.checks import counted
 from latentkit.data.tables import Frame
 from latentkit.experiment import manifest
-from latentkit.experiment.folder import HISTORIES, REPORT, RESULTS, TIMINGS
+from latentkit.experiment.contents import HISTORIES, REPORT, RESULTS, TIMINGS
 from latentkit.experiment.manifest import CONFIG, Manifest
 from latentkit.experiment.store import fit_path
 from latentkit.result import Fit
 from latentkit.saving import load
 from latentkit.selection.criteria import CRITERIA, PENALISED, title_of
 from latentkit.typesetting import Block, Cells, as_html, as_text
-from latentkit.writing import read_own_csv, write_csv
+from latentkit.writing import read_own_csv
 
 FIRST = "fit", "data", "seed", "settings", "rank", "model", "n_components", "covariance", "status"
 TEXT = "data", "settings", "model", "covariance", "status", "reason"
@@ -30,8 +30,8 @@ SHOWN = 12
 REACHED = 0.01  # of the best objective
 
 
-def write_tables(folder: Path, rows: Sequence[dict[str, Any]], criterion: str) -> None:
-    """Those that are not there yet. Times stand apart, so that the results of two runs can be the same bytes."""
+def result_tables(rows: Sequence[dict[str, Any]], criterion: str) -> dict[str, Frame]:
+    """By the names of their files. Times stand apart, so that the results of two runs can be the same bytes."""
     table = pd.DataFrame(rows, dtype=object)
     histories = [row.get("history") or [] for row in rows]
     ends = [(row.get("n_passes") or 0) + 1 for row in rows]
@@ -41,9 +41,7 @@ def write_tables(folder: Path, rows: Sequence[dict[str, Any]], criterion: str) -
         "objective": np.concatenate(histories),
     }
     results = _ranked(table.drop(columns=["history", "seconds"], errors="ignore"), criterion)
-    for name, each in {RESULTS: results, HISTORIES: pd.DataFrame(history), TIMINGS: table[["fit", "seconds"]]}.items():
-        if not (folder / name).exists():
-            write_csv(each, folder / name)
+    return {RESULTS: results, HISTORIES: pd.DataFrame(history), TIMINGS: table[["fit", "seconds"]]}
 
 
 def _ranked(table: Frame, criterion: str) -> Frame:

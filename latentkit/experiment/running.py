@@ -3,14 +3,15 @@
 import itertools
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from latentkit import remote
-from latentkit.experiment import folder as files
-from latentkit.experiment.manifest import Manifest
+from latentkit.experiment.contents import HISTORIES, MODEL, PREDICTIONS, REPORT, RESULTS
+from latentkit.experiment.folder import RunFolder, claimed
 from latentkit.experiment.plan import Plan, Trial
-from latentkit.experiment.results import Run, write_tables
+from latentkit.experiment.results import Run, result_tables
 from latentkit.experiment.store import Store
 from latentkit.experiment.trials import Row, Work
 from latentkit.progress import Progress
@@ -37,10 +38,10 @@ def run(
     plan = Plan(load(config))
     plan.check()
     folder = Path("runs", file.stem if file else "experiment") if out is None else Path(out)
-    with files.claimed(folder, plan, overwrite, file) as (place, manifest):
-        statuses = complete(plan, place, manifest, report, progress).table["status"]
-        if place != folder and (statuses == "failed").all():
-            raise ValueError(f"Every fit failed, so the run in {folder} is kept. {Run(place).table['reason'].iloc[0]}")
+    with claimed(folder, plan, overwrite, [REPORT] * report, file) as place:
+        done = complete(plan, place, report, progress)
+        if place.path != folder and (done.table["status"] == "failed").all():
+            raise ValueError(f"Every fit failed, so the run in {folder} is kept. {done.table['reason'].iloc[0]}")
     return Run(folder)
 
 
@@ -51,28 +52,29 @@ def choose(plan: Plan, out: Path | None, overwrite: bool) -> Selection:
         with Progress(None) as progress:
             return Work(plan, trial, Store()).select(progress).vetted()
     plan.check()
-    with files.claimed(out, plan, overwrite) as (place, manifest):
-        work = Work(plan, trial, Store(place))
+    with claimed(out, plan, overwrite, [REPORT, PREDICTIONS, MODEL]) as place:
+        work = Work(plan, trial, Store(place.path))
         with Progress(None) as progress:
             choice = work.select(progress).vetted()
         work.store.record(_trial_key(trial), lambda: work.rows(choice))
-        complete(plan, place, manifest, True, False)
+        complete(plan, place, True, False)
         if work.supply.settings.n_obs is None:
-            write_csv(work.supply.predictions(choice.best, work.table), place / files.PREDICTIONS)
-        choice.best.save(place / files.MODEL)
+            place.add(PREDICTIONS, lambda path: write_csv(work.supply.predictions(choice.best, work.table), path))
+        place.add(MODEL, choice.best.save)
     return choice
 
 
-def complete(plan: Plan, folder: Path, manifest: Manifest, report: bool, progress: bool | None) -> Run:
+def complete(plan: Plan, place: RunFolder, report: bool, progress: bool | None) -> Run:
     """Do what the folder lacks."""
-    if not manifest["finished"] or not all((folder / name).exists() for name in (files.RESULTS, files.HISTORIES)):
-        write_tables(folder, _rows(plan, Store(folder), progress), plan.config.criteria[0])
-        files.write_manifest(folder, manifest | {"finished": True})
-    done = Run(folder)
-    if report and not done.report.exists():
+    if not place.manifest["finished"] or not all(map(place.has, (RESULTS, HISTORIES))):
+        for name, table in result_tables(_rows(plan, Store(place.path), progress), plan.config.criteria[0]).items():
+            place.add(name, partial(write_csv, table))
+        place.record(finished=True)
+    done = Run(place.path)
+    if report and not place.has(REPORT):
         from latentkit.experiment.page import write_report
 
-        write_report(done, plan)
+        place.add(REPORT, partial(write_report, done, plan))
     return done
 
 
@@ -90,7 +92,7 @@ def _rows(plan: Plan, store: Store, show: bool | None) -> list[Row]:
         def rows(trial: Trial) -> list[Row]:
             return store.record(_trial_key(trial), lambda: Work(plan, trial, store, done).rows())
 
-        trials, threads = list(plan.trials()), remote.width()
+        trials, client = list(plan.trials()), remote.current_client()
         # Alone, the threads share the candidates of one trial. A cluster has room for several trials.
-        found = remote.spread(rows, trials, -(-threads // len(trials[0].ids))) if threads else map(rows, trials)
+        found = map(rows, trials) if client is None else remote.spread(rows, trials, client, len(trials[0].ids))
         return list(itertools.chain(*found))

@@ -11,9 +11,12 @@ import numpy as np
 import pandas as pd
 
 from latentkit import outputs
-from latentkit.data.columns import choose_columns, reads_labels, respelled
-from latentkit.data.files import read_table
+from latentkit.data.codes import refuse_codes
+from latentkit.data.columns import Wanted, choose_columns, respelled
+from latentkit.data.files.reader import read_table
+from latentkit.data.intake import as_dataset
 from latentkit.data.moments import Covariance
+from latentkit.data.notes import Notes
 from latentkit.data.schema import factorise
 from latentkit.data.tables import Frame, TableSource
 from latentkit.engine.contract import Model
@@ -28,21 +31,16 @@ class Files:
     """Each file is read once, however many variants of the data use it."""
 
     def __init__(self) -> None:
-        self._tables: dict[tuple[Any, ...], Frame] = {}
+        self._read: dict[tuple[Any, ...], tuple[Frame, readers.Files | None]] = {}
 
-    def table(self, path: Path, data: Data) -> Frame:
-        """Of a file that is streamed, only the first rows."""
+    def read(self, path: Path, data: Data) -> tuple[Frame, readers.Files | None]:
+        """The table, or else the first rows of it and the stream."""
         key = path.resolve(), repr([sorted(data.reading.items()), data.groups, data.stream])
-        if key not in self._tables:
-            stream = stream_of(path, data)
-            text = data.groups or ()
-            self._tables[key] = stream.preview() if stream else read_table(path, **data.reading, text=text)
-        return self._tables[key]
-
-
-def stream_of(path: Path, data: Data) -> readers.Files | None:
-    files = readers.scan(path, **data.reading, text=data.groups or ())
-    return files if (files.large if data.stream is None else data.stream) else None
+        if key not in self._read:
+            files = readers.scan(path, **data.reading).with_text(data.groups)
+            streamed = files.large if data.stream is None else data.stream
+            self._read[key] = (files.preview(), files) if streamed else (read_table(path, **files.options), None)
+        return self._read[key]
 
 
 def roles(data: Data) -> dict[Any, str]:
@@ -61,7 +59,8 @@ class Supply:
             raise ValueError("The config needs either data.file or data.simulate, and not both.")
         self.path = None if data.file is None else parts.root / data.file
         self.simulator = None if self.path else Simulator.of(data, parts)
-        self.stream = self.path and stream_of(self.path, data)
+        table: Frame
+        table, self.stream = (None, None) if self.path is None else files.read(self.path, data)
         for name in [name for name in ("standardise", "n_obs", "truth") if self.stream and getattr(data, name)]:
             raise ValueError(f"data.{name} needs the data in memory. Leave it out, or set data.stream = false.")
         if self.simulator:
@@ -75,13 +74,10 @@ class Supply:
                 groups=data.groups or (SEQUENCE if SEQUENCE in table and not data.lengths else None),
                 truth=data.truth or (TRUTH if TRUTH in table else None),
             )
-        else:
-            table = files.table(parts.root / str(data.file), data)
         named = data.columns or next(filter(None, (model.chosen_columns() for model in models)), None)
         table = respelled(table, [*(named or ()), *roles(data)])
         TableSource(table, [name for name in roles(data) if name is not None], ())  # they must be there
-        labelled = bool(models) and not named and all(map(reads_labels, models))
-        columns, self.left_out = choose_columns(table, named, roles(data), labelled, self.path)
+        columns, self.left_out = choose_columns(table, named, roles(data), Wanted.by(models), self.path)
         if data.truth in columns:
             raise ValueError(f"The column {data.truth!r} is both modelled and the truth.")
         self.settings, self.columns, self.scales, self._table = replace(data, columns=columns), columns, {}, table
@@ -92,6 +88,8 @@ class Supply:
     def _standardise(self) -> None:
         """The columns get new names, so that a saved model cannot be given the raw ones by mistake."""
         source, scaled = self.source(self._table), {}
+        if not self.settings.keep_codes:  # no code could be told after the scaling
+            refuse_codes(as_dataset(source, np.dtype(np.float64)))
         weights = source.values(
             "weights", self.settings.weights or self.settings.survey_weights or np.ones(len(self._table))
         )
@@ -126,6 +124,11 @@ class Supply:
         names = "covariates", "extras", "groups", "lengths", "weights", "survey_weights", "labels"
         return {name: getattr(self.settings, name) or None for name in (*names, *["columns"] * bool(self.stream))}
 
+    @property
+    def keeps_codes(self) -> bool:
+        """A simulation has no missing values for a code to stand for."""
+        return bool(self.settings.keep_codes or self.simulator)
+
     def predictions(self, fit: Fit, table: Frame) -> Iterator[Frame]:
         groups = self.settings.groups
         tables = outputs.tables(fit, self.stream, groups, True) if self.stream else [table]
@@ -153,6 +156,8 @@ class Supply:
             "columns": self.columns,
             "left_out": self.left_out,
         }
+        if assumed := list(self.stream.assumed if self.stream else Notes.of(self._table).assumed):
+            record["assumed"] = assumed
         return record | ({"standardised": self.scales} if self.scales else {})
 
     def _digest(self, seeds: Sequence[int]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,22 @@ from latentkit.saving import load, save
 from latentkit.writing import atomic
 
 FITS, WORK = "fits", ".work"
+_WORK_NAME = re.compile(r"\d+-(quick|full)\.npz|\d+-(True|False)\.checkpoint|(trial|cv)-\d+\.json")
 
 
 def fit_path(folder: Path, number: int, suffix: str = ".npz") -> Path:
     return folder / FITS / f"{number:05}{suffix}"
+
+
+def stored_fits(folder: Path, count: int) -> list[Path]:
+    """The files that there are for the first `count` fits."""
+    found = (path for path in sorted((folder / FITS).glob("*.np[yz]")) if path.stem.isdecimal())
+    return [path for path in found if int(path.stem) < count and path == fit_path(folder, int(path.stem), path.suffix)]
+
+
+def stored_work(folder: Path) -> list[Path]:
+    """The files that a `Store` keeps only until its run is finished."""
+    return [path for path in (folder / WORK).glob("*") if _WORK_NAME.fullmatch(path.name)]
 
 
 class Store:

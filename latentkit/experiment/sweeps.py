@@ -17,6 +17,7 @@ LISTS = {
     "alphabet",
     "allowed",
     "missing",
+    "data.text",
     "inputs.a",
     "inputs.p",
     "prior.mean",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentkit.checks import sentences
+from latentkit.checks import is_outside_fault, sentences
 from latentkit.experiment import baselines, scoring
 from latentkit.experiment.parts import cause
 from latentkit.experiment.plan import Plan, Trial
@@ -44,6 +44,8 @@ class Work:
                 try:
                     return judge.fit(i, quick, self.store.checkpoint(f"{ids[i]}-{quick}") if judge.streams else None)
                 except Exception as error:
+                    if is_outside_fault(error):
+                        raise
                     raise ValueError(cause(error)) from error
                 finally:
                     self.seconds[i] = self.seconds.get(i, 0) + time.perf_counter() - start
@@ -109,6 +111,8 @@ class Work:
                     self.trial.ids[i], lambda each=clusterer: data.restore(baselines.labels(each, data, seed), -1)
                 )
             except Exception as error:
+                if is_outside_fault(error):
+                    raise
                 rows.append(row | {"status": "failed", "reason": cause(error)})
             else:
                 self.seconds[i] = time.perf_counter() - start

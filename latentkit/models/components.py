@@ -19,6 +19,20 @@ from latentkit.families.nested import as_family
 from latentkit.families.wrapper import Wrapper
 
 
+class TooFewRowsError(ValueError):
+    """Each component needs a distinct row of its own."""
+
+    def __init__(self, asked: int, distinct: int) -> None:
+        super().__init__(asked, distinct)
+        self.asked, self.distinct = asked, distinct
+
+    def __str__(self) -> str:
+        return (
+            f"{self.asked} components were asked for, but the data has only {counted(self.distinct, 'distinct row')}. "
+            "Use fewer components or more data."
+        )
+
+
 class Outlook(NamedTuple):
     """All that the covariates of some rows say of them."""
 
@@ -47,10 +61,7 @@ class Components(Wrapper, Discrete):
     def prepare(self, summary: Summary) -> Self:
         least = self.least_distinct_rows()
         if (distinct := summary.distinct_rows(least)) < least:
-            raise ValueError(
-                f"{self.n_components} components were asked for, but the data has only "
-                f"{counted(distinct, 'distinct row')}. Use fewer components or more data."
-            )
+            raise TooFewRowsError(self.n_components, distinct)
         return super().prepare(summary)
 
     def init(self, key: PRNGKeyArray, batch: Batch) -> Params:

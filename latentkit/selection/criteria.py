@@ -22,6 +22,7 @@ from latentkit.progress import Progress
 from latentkit.report import model_name
 from latentkit.result import Fit
 from latentkit.selection.silhouette import as_codes, mean_silhouettes
+from latentkit.streams.parts import unmapped
 from latentkit.threads import parallel_map
 
 PENALISED = ("bic", "icl", "aic")  # lower is better for these, and higher for the others
@@ -60,6 +61,7 @@ class Judge:
     def of(cls, models: list[Model], data: Any, options: Options, criteria: Sequence[str]) -> "Judge":
         if options.checkpoint is not None:
             raise ValueError("checkpoint serves one fit. For a sweep that resumes, use lk.run.")
+        data = data if set(criteria) <= set(PENALISED) else unmapped(data)
         judge = cls(models, options.datasets(models, data), options, isinstance(data, Covariance))
         for name in criteria:
             judge.check(name)
@@ -70,17 +72,17 @@ class Judge:
         return hasattr(self.datasets[0], "stream")
 
     @property
-    def threads(self) -> int | None:
+    def client(self) -> Any:
         """Of the cluster that the fits are spread over. The passes over a stream spread themselves."""
-        return None if self.streams else remote.width()
+        return None if self.streams else remote.current_client()
 
     @cached_property
     def _remote(self) -> remote.Remote:
-        return remote.Remote(replace(self))
+        return remote.Remote(self.client, replace(self))
 
     def fit(self, i: int, quick: bool, checkpoint: Any = None) -> Fit:
         model, data = self.models[i], self.datasets[i]
-        if self.threads is None:
+        if self.client is None:
             options = copy.copy(self.options)
             options.checkpoint = None if isinstance(options.algorithm, OnlineEM) else checkpoint
             return replace(self, options=options).fitter(model, data).fit(quick)

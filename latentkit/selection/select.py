@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
 from latentkit import remote
-from latentkit.checks import one_of
+from latentkit.checks import is_outside_fault, one_of
 from latentkit.engine.contract import Model
 from latentkit.fitting import require_model
 from latentkit.options import Keywords, Options
@@ -87,7 +87,7 @@ class _Sweep:
             self.progress(stage, next(done), len(positions))
 
         self.progress(stage, 0, len(positions))
-        remote.spread(one, positions, self.judge.threads)
+        remote.spread(one, positions, self.judge.client)
 
     def _fit(self, i: int, quick: bool) -> None:
         """Fit a candidate, and keep that unless its earlier fit was clearly better."""
@@ -95,6 +95,8 @@ class _Sweep:
         try:
             fit = self.fit_one(i, quick)
         except ValueError as error:
+            if is_outside_fault(error):
+                raise
             self.errors[i] = None if earlier else str(error)
         else:
             if not earlier or (fit.sound, (fit.objective or 0) + 1e-3) > (earlier.sound, earlier.objective or 0):

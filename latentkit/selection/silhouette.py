@@ -12,6 +12,7 @@ from jax import lax
 
 from latentkit.checks import whole_number
 from latentkit.data.buffers import allocate, power_of_two
+from latentkit.data.conditions import refuse_reordered
 from latentkit.data.dataset import Dataset
 from latentkit.data.intake import as_dataset, check_weights
 from latentkit.data.tables import as_source
@@ -97,6 +98,7 @@ def mean_silhouettes(
 
 
 def _read(data: Any, labels: Any, weights: Any, columns: Any) -> tuple[Dataset, np.ndarray, np.ndarray]:
+    refuse_reordered(data, {"labels": labels, "weights": weights})
     source = as_source(data, columns, besides=[labels, weights])
     labels = source.per_row("labels", labels, numeric=False)
     weights = np.ones(len(labels)) if weights is None else source.per_row("weights", weights).astype(float)

@@ -7,11 +7,13 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import latentkit as lk
-from latentkit.sklearn.base import Estimator
+from latentkit.sklearn.base import Estimator, all_or_nothing
 
 
 class MixtureOfExperts(RegressorMixin, Estimator):
     """By default linear experts under a softmax gate. `coef_` and `intercept_` have the expert first."""
+
+    _estimates = ("estimates_", "intercept_", "coef_")
 
     def __init__(
         self,
@@ -32,13 +34,15 @@ class MixtureOfExperts(RegressorMixin, Estimator):
         tags.input_tags.allow_nan, tags.target_tags.multi_output = False, True
         return tags
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=2)
         model = lk.MixtureOfExperts(self.expert or lk.LinearRegression(), self.n_components, self.gate)
         options = {"prior": self.prior, "n_starts": self.n_init, "max_passes": self.max_iter}
-        self.estimates_, self._target_shape = self._fit(model, y, covariates=X, **options), y.shape[1:]
-        if (coefficients := self.estimates_.get("coefficients")) is not None:
-            self.intercept_, self.coef_ = coefficients[..., 0], coefficients[..., 1:]
+        estimates, self._target_shape = self._fit(model, y, covariates=X, **options), y.shape[1:]
+        self._show(estimates_=estimates)
+        if (coefficients := estimates.get("coefficients")) is not None:
+            self._show(intercept_=coefficients[..., 0], coef_=coefficients[..., 1:])
         return self
 
     def _covariates(self, X: Any) -> Any:

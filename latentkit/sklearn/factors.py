@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 import latentkit as lk
 from latentkit.engine.contract import replace
 from latentkit.families.factor_analyser import most_factors
-from latentkit.sklearn.base import Density
+from latentkit.sklearn.base import Density, all_or_nothing
 
 
 class _Unlimited(lk.FactorAnalyser):
@@ -25,6 +25,10 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Density)
 
     `copy`, `svd_method` and `iterated_power` change no result.
     """
+
+    _estimates = ("components_", "noise_variance_", "mean_")
+    components_: np.ndarray
+    noise_variance_: np.ndarray
 
     def __init__(
         self,
@@ -42,6 +46,7 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Density)
         self.svd_method, self.iterated_power = svd_method, iterated_power
         self.rotation, self.random_state = rotation, random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
         n, d = (rows := self._rows(X, True)).shape
         if d == 1:
@@ -53,11 +58,7 @@ class FactorAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Density)
             message = f"With {d} columns, {count} factors are not identified: other loadings fit just as well."
             warnings.warn(message, lk.FitWarning, stacklevel=2)
         estimates = self._fit(model, rows, tol=self.tol, max_passes=self.max_iter)
-        self.components_, self.noise_variance_, self.mean_ = (
-            estimates["loadings"].T,
-            estimates["noise"],
-            estimates["means"],
-        )
+        self._show(components_=estimates["loadings"].T, noise_variance_=estimates["noise"], mean_=estimates["means"])
         self.loglike_, self._n_features_out = self.fit_.history.tolist(), count
         return self
 

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 import latentkit as lk
-from latentkit.sklearn.base import Density
+from latentkit.sklearn.base import Density, all_or_nothing
 
 STARTS = {"k-means++": "kmeans++", "random": "random-labels", "random_from_data": "random"}
 
@@ -17,6 +17,8 @@ class GaussianMixture(Density):
 
     No ridge is added, so `reg_covar` does nothing; `prior=True` regularises instead.
     """
+
+    _estimates = ("weights_", "means_", "covariances_")
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class GaussianMixture(Density):
         tags.estimator_type = "density_estimator"
         return tags
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
         warm = self.warm_start and hasattr(self, "fit_")
         rows = self._rows(X, not warm)
@@ -63,13 +66,13 @@ class GaussianMixture(Density):
             rows,
             init=given or STARTS.get(str(self.init_params), self.init_params),
             n_starts=None if given else self.n_init,
-            tol=self.tol and self.tol * len(rows),
+            tol=self.tol and self.tol * np.count_nonzero(~np.isnan(rows).all(axis=1)),
             max_passes=self.max_iter,
             prior=self.prior,
             progress=bool(self.verbose),
         )
-        self.weights_, self.means_ = estimates["proportions"], estimates["means"]
-        self.covariances_ = self._packed(estimates["covariances"])
+        self._show(weights_=estimates["proportions"], means_=estimates["means"])
+        self._show(covariances_=self._packed(estimates["covariances"]))
         self.lower_bounds_ = (self.fit_.history / self.fit_.n_obs).tolist()
         self.lower_bound_ = self.lower_bounds_[-1]
         return self
@@ -109,15 +112,13 @@ class GaussianMixture(Density):
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         check_is_fitted(self)
-        seed = np.random.default_rng().integers(2**31) if self.random_state is None else self._seed
-        rows, labels = self.fit_.sample(n_samples, seed=int(seed))
+        rows, labels = self.fit_.sample(n_samples, seed=self._seed)
         order = np.argsort(labels.astype(np.int16), kind="stable")
         return rows.take(order, axis=0), labels[order]
 
     def bic(self, X: Any) -> float:
         """A row with no values does not count."""
-        n = np.count_nonzero(~np.isnan(self._rows(X)).all(axis=1))
-        return float(-2 * self.score_samples(X).sum() + np.log(n) * self.fit_.n_params)
+        return float(-2 * self.score_samples(X).sum() + np.log(self._count(X)) * self.fit_.n_params)
 
     def aic(self, X: Any) -> float:
         return float(-2 * self.score_samples(X).sum() + 2 * (self.fit_.n_params or 0))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from dask.delayed import delayed
 
-from latentkit.remote import Shipped, current_client
+from latentkit.remote import Shipped, current_client, wait_for_a_worker
 from latentkit.streams.parts import Job, Parts, is_dask
 from latentkit.streams.pieces import Piece, Span, assembled, mapped, with_keywords
 from latentkit.threads import on_one_thread
@@ -72,6 +72,7 @@ class Cluster(Parts):
     @classmethod
     def of(cls, client: Any, data: Any, keywords: Mapping[str, Any]) -> "Cluster":
         lazy, rest = _delayed(data, keywords)
+        wait_for_a_worker(client)
         pieces = client.compute(lazy)
         counts = [_result(each.result, f"partition {i}") for i, each in enumerate(client.map(_length, pieces))]
         bundles, offset = [], 0

@@ -103,8 +103,12 @@ class Local(Parts):
         return np.concatenate(results)
 
 
-def changed(name: str) -> ValueError:
-    return ValueError(
+class DataChangedError(ValueError, OSError):
+    """It is bad input, and also a fault of the source and not of the model that met it."""
+
+
+def changed(name: str) -> DataChangedError:
+    return DataChangedError(
         f"The data in {name} changed between passes. Every pass must read the same rows: copy files that are still "
         "being written, and let a function yield the same batches each time."
     )
@@ -115,14 +119,21 @@ def is_dask(data: Any) -> bool:
 
 
 def is_stream(data: Any) -> bool:
+    """A memory map is one only if it is large, since joblib makes a map of any array over 1 MB."""
     if isinstance(data, np.ndarray):
-        return isinstance(data, np.memmap) and data.filename is not None and 0 < data.ndim < 3
+        mapped = isinstance(data, np.memmap) and data.filename is not None
+        return mapped and 0 < data.ndim < 3 and data.nbytes > readers.LARGE
     if isinstance(data, Iterator):
         raise ValueError(
             "An iterator can be read only once, and EM takes many passes. Pass a function that makes it afresh, or "
             "fit with algorithm=lk.OnlineEM()."
         )
     return isinstance(data, str | os.PathLike) or (callable(data) and not hasattr(data, "shape")) or is_dask(data)
+
+
+def unmapped(data: Any) -> Any:
+    """A memory map of any size as a plain array, for work that needs all the rows at once."""
+    return np.asarray(data) if isinstance(data, np.memmap) else data
 
 
 def as_files(data: Any) -> Any:

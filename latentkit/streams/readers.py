@@ -3,19 +3,22 @@
 import copy
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latentkit.checks import known_keywords
 from latentkit.data.buffers import mapped_slabs
+from latentkit.data.files.folders import SUFFIXES
+from latentkit.data.files.options import ReadOptions, as_texts
 from latentkit.streams.pieces import CELLS, Piece, naming, rows_in
 
-SUFFIXES = (".parquet", ".pq", ".csv", ".tsv", ".gz", ".bz2", ".xz", ".npy")  # of a folder's files
+if TYPE_CHECKING:
+    from latentkit.data.files.reader import TableFile
+
 PREVIEW = 1000  # rows
 LARGE = 2**29  # bytes
 BATCH_KEYS = ("data", "weights", "groups", "covariates", "extras", "labels")
@@ -29,22 +32,12 @@ class Files:
     options: dict[str, Any] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None  # all that are needed
     spellings: tuple[str, ...] = ()  # names that may stand in the files in another case
+    assumed: dict[str, None] = field(default_factory=dict, compare=False)  # what has been said, so as to say it once
 
-    def paths(self) -> list[Path]:
-        """In the order of their names. Those that begin with a dot or an underscore are a writer's own notes."""
-        if not self.path.is_dir():
-            return [self.path]
-        found = [each for each in sorted(self.path.rglob("*"), key=_natural) if each.is_file()]
-        found = [each for each in found if not any(part[0] in "._" for part in each.relative_to(self.path).parts)]
-        for each in [each for each in found if each.suffix.lower() not in SUFFIXES][:1]:
-            raise ValueError(f"{each} is not a Parquet, CSV, TSV or npy file. Move it out of the folder.")
-        if not found:
-            raise ValueError(f"{self.path} holds no files.")
-        return found
-
-    def with_ids(self, column: str) -> "Files":
-        """With that column read as text, so that its ids are the same in every piece."""
-        return replace(self, options={"text": column} | self.options)
+    def with_text(self, *columns: str | None) -> "Files":
+        """With those columns read as text too, so that their ids and labels are the same in every piece."""
+        text = [*as_texts(self.options.get("text")), *as_texts(columns)]
+        return replace(self, options=self.options | {"text": text}) if text else self
 
     @property
     def large(self) -> bool:
@@ -52,21 +45,33 @@ class Files:
         return self.path.is_dir() or (self.path.suffix.lower() in SUFFIXES and self.path.stat().st_size > LARGE)
 
     def __call__(self) -> Iterator[Piece]:
-        return itertools.chain.from_iterable(map(self._pieces, self.paths()))
+        return itertools.chain.from_iterable(map(self._pieces, self._files()))
 
-    def _pieces(self, path: Path) -> Iterator[Piece]:
+    def _files(self) -> list["TableFile"]:
+        from latentkit.data.files.reader import table_files
+
+        return table_files(self.path, ReadOptions(**self.options))
+
+    def _pieces(self, file: "TableFile") -> Iterator[Piece]:
         from latentkit.data.columns import respelled
-        from latentkit.data.files import Reader
+        from latentkit.data.files.reader import announce
 
-        if path.suffix.lower() == ".npy" and not (self.options or self.spellings or self.columns):
-            with naming(str(path)):
-                array = np.load(path, mmap_mode="r")
+        name = str(file.path)
+        if (
+            file.kind == ".npy"
+            and file.options == ReadOptions()
+            and not (self.spellings or self.columns or file.constants)
+        ):
+            with naming(name):
+                array = np.load(file.path, mmap_mode="r")
             if array.dtype.names is None:
-                yield from of_array(array, str(path))
+                yield from of_array(array, name)
                 return
         first = 1
-        for table in Reader(**self.options).tables(path, CELLS, self.columns):
-            yield Piece(str(path), respelled(table, self.spellings).reset_index(drop=True), {}, first)
+        for table in file.tables(CELLS, self.columns):
+            announce(self.path, [phrase for phrase in file.assumed if phrase not in self.assumed])
+            self.assumed.update(dict.fromkeys(file.assumed))
+            yield Piece(name, respelled(table, self.spellings).reset_index(drop=True), {}, first)
             first += len(table)
 
     def preview(self) -> Any:
@@ -74,8 +79,8 @@ class Files:
         import pandas as pd
 
         head, later = pd.DataFrame(), {}
-        for path in self.paths():
-            for table in (piece.data for piece in self._pieces(path) if len(piece.data)):
+        for file in self._files():
+            for table in (_as_table(piece.data) for piece in self._pieces(file) if len(piece.data)):
                 if len(head) < PREVIEW:
                     head = pd.concat([head, table], ignore_index=True) if len(head) else table
                 unseen = [
@@ -90,18 +95,17 @@ class Files:
         return head.assign(**later)
 
 
-def _natural(path: Path) -> list[Any]:
-    """So that part 2 comes before part 10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
+def _as_table(data: Any) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(data).rename(columns=str) if isinstance(data, np.ndarray) else data
 
 
 def scan(path: str | os.PathLike[str], **options: Any) -> Files:
     """A file or a folder as data that is read anew in every pass, with the options of `read_table`."""
     if not Path(path).exists():
         raise FileNotFoundError(f"There is no file {path}." + " Pass the folder itself." * ("*" in str(path)))
-    from latentkit.data.files import read_table
-
-    known_keywords(options, read_table.__kwdefaults__ or ())
+    known_keywords(options, (option.name for option in fields(ReadOptions)))
     return Files(Path(path), options)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from latentkit.data.dataset import Census, Dataset, Drawn, concatenated
 from latentkit.data.intake import refuse_lost_precision
+from latentkit.data.order import may_tell_time
 from latentkit.data.schema import Labels, Schema
 from latentkit.data.tables import is_table
 from latentkit.engine.chains.contract import Chain
@@ -166,12 +167,14 @@ def chosen_columns(data: Any, columns: Any, given: Given, model: Model) -> tuple
     names = [each for each in Given(**without_lazy(keywords)).columns() if isinstance(each, str)]
     columns = [columns] if isinstance(columns, str) else columns if columns is not None else model.chosen_columns()
     if columns is None and isinstance(data, Files):
-        from latentkit.data.columns import choose_columns, reads_labels
+        from latentkit.data.columns import Wanted, choose_columns
 
         roles = dict.fromkeys(names, "") | ({given.groups: "groups"} if isinstance(given.groups, str) else {})
-        columns = choose_columns(data.preview(), None, roles, reads_labels(model), data.path)[0]
+        columns = choose_columns(data.preview(), None, roles, Wanted.by([model]), data.path)[0]
     own = {name: values for name, values in without_lazy(keywords).items() if not by_row(values)}
     columns = source_of(first._replace(keywords=own | first.keywords), columns).columns
+    if isinstance(data, Files) and (model.units is Units.SEQUENCES or model.lags):
+        names += [name for name, column in first.data.items() if may_tell_time(column.to_numpy())]
     return columns, [*(columns or ()), *names], first
 
 
@@ -180,7 +183,7 @@ def streamed(
 ) -> Streamed:
     """For models that read the data alike. It takes two passes: a survey, and then the checks and the sample."""
     model, data = models[0], as_files(data)
-    data = data.with_ids(given.groups) if isinstance(data, Files) and isinstance(given.groups, str) else data
+    data = data.with_text(given.groups) if isinstance(data, Files) and isinstance(given.groups, str) else data
     columns, needed, first = chosen_columns(data, columns, given, model)
     keywords = given._asdict()
     parts, source = parts_of(data, keywords, needed), source_of(first, columns)

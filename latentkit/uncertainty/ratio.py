@@ -15,6 +15,7 @@ from latentkit.progress import Progress
 from latentkit.result import Fit
 from latentkit.seeding import generator
 from latentkit.selection.criteria import Judge
+from latentkit.streams.parts import unmapped
 from latentkit.threads import parallel_map
 from latentkit.uncertainty.bootstrap import MAX_DRAWS
 from latentkit.uncertainty.draws import simulator
@@ -53,11 +54,11 @@ def likelihood_ratio_test(
     for model in models:
         require_model(model)
     fits, given = [each for each in pair if isinstance(each, Fit)], dict(keywords)
-    given = remembered(fits[-1], data, given) if fits else given
+    given = {"keep_codes": True} | remembered(fits[-1], data, given) if fits else given
     options = Options.of(given, models)
     if not options.searches:
         raise ValueError("The test cannot use a given init, which has seen the data. Leave init out.")
-    judge = Judge.of(models, data, options, ["bic"])
+    judge = Judge.of(models, unmapped(data), options, ["bic"])
     if judge.streams or judge.from_moments or judge.datasets[0].schema != judge.datasets[1].schema:
         raise ValueError("The test needs rows in memory, and two models that read it alike.")
     judges = [judge, judge]

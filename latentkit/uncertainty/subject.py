@@ -16,7 +16,7 @@ from latentkit.fitting import Fitter
 from latentkit.options import Options
 from latentkit.predictor import DataKeywords
 from latentkit.result import Fit
-from latentkit.streams.parts import is_stream
+from latentkit.streams.parts import is_stream, unmapped
 from latentkit.uncertainty.errors import CONSTANT, flattened
 
 KEYWORDS = (*DataKeywords.__annotations__, "weights", "survey_weights")
@@ -48,11 +48,11 @@ def refuse_other_units(fit: Fit, data: Dataset, options: Options) -> None:
 def as_fitted(fit: Fit, data: Any, keywords: Mapping[str, Any], by_unit: bool) -> Dataset:
     """The data as the fit read it. `by_unit` says that the method looks at single rows."""
     known_keywords(keywords, KEYWORDS)
-    if is_stream(data):
+    if is_stream(data := unmapped(data)):
         raise ValueError("Standard errors, the bootstrap and tests need the data in memory.")
     if by_unit and isinstance(data, Covariance):
         raise ValueError("A covariance matrix has no rows to resample or to score. Use plain standard errors.")
-    options = Options.of(remembered(fit, data, keywords) | {"init": fit}, [fit.model])
+    options = Options.of(remembered(fit, data, keywords) | {"init": fit, "keep_codes": True}, [fit.model])
     (rows,) = options.datasets([fit.model], data)
     refuse_other_units(fit, rows, options)
     return rows

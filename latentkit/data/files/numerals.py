@@ -1,0 +1,44 @@
+"""The ways in which a number may be written. The patterns suit both Python's engine and Arrow's."""
+
+import re
+from collections.abc import Iterable
+
+PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+OTHER_MARK = {".": ",", ",": "."}
+# Characters that are typeset in place of a space, an apostrophe or a hyphen.
+TYPESET = {"\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'", "\u2212": "-"}
+SIGN = "(?:%|(?:US|[ACR]|NZ|HK)?[$]|[\u00a2-\u00a5\u0e3f\u20a0-\u20bf\uffe5]|USD|EUR|GBP|CHF|JPY|kr|z\u0142|K\u010d)"
+# A currency or per cent sign at either end, inside any minus sign or brackets, which are kept by the groups.
+SIGN_AT_AN_END = rf"^([-+(]?) *{SIGN} *| *{SIGN}(\)?)$"
+IN_BRACKETS = r"^\((.*)\)$"  # a negative amount of money
+
+
+def number_pattern(decimal: str, thousands: str | None = None) -> str:
+    """By default the thousands may be marked by the other mark, by spaces or by apostrophes, or in India's way."""
+    marks = [thousands] if thousands else [OTHER_MARK[decimal], " ", "'"]
+    grouped = [rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+" for mark in marks]
+    if "," in marks:
+        grouped.append(r"[1-9]\d?(?:,\d\d)+,\d{3}")
+    whole = "|".join([r"\d+", *grouped])
+    return rf"[-+]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
+
+
+_PATTERNS = {mark: re.compile(number_pattern(mark)) for mark in OTHER_MARK}
+_TRANSLATION = str.maketrans(TYPESET)
+
+
+def decimal_marks(cell: str) -> set[str]:
+    """Those under which the cell is a number: none for a word, and both for 12 or 1,234."""
+    bare, n_signs = re.subn(SIGN_AT_AN_END, r"\1\2", cell.strip().translate(_TRANSLATION))
+    bare = re.sub(IN_BRACKETS, r"-\1", bare) if n_signs else bare
+    return {mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(bare)}
+
+
+def is_number(cell: str) -> bool:
+    return bool(_PATTERNS["."].fullmatch(cell) or decimal_marks(cell))
+
+
+def evidence(cells: Iterable[str]) -> tuple[set[str], bool]:
+    """The decimal marks that some of the numbers need, and whether any, such as 1,234, has a value under each."""
+    marked = [decimal_marks(cell) for cell in cells if "." in cell or "," in cell]
+    return {mark for marks in marked if len(marks) == 1 for mark in marks}, any(len(marks) == 2 for marks in marked)

@@ -1,0 +1,120 @@
+"""Rows that are not data, or data that is not in a row: blank rows, and headers that are absent or go on."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from latentkit.data.files.delimited import LAYOUT
+from latentkit.data.files.numerals import is_number
+from latentkit.data.tables import Frame
+
+FIRST_ROWS = 1000  # by which a column is judged
+MOST_COLUMNS = 64  # that are looked at
+MOST_HEADER_ROWS = 5
+RARE = 1e-3  # the chance, under which a row of labels that no other row has is not taken for a respondent
+
+
+def refuse_doubtful_header(table: Frame, path: Path, missing: Sequence[str]) -> None:
+    """Without a header, the first row would be lost."""
+    names = {name: re.sub(r"^Unnamed: \d+$|(?<=\D)\.\d+$", "", name) for name in table}
+    if len(names) > 1 and not any(list(names.values())[1:]):
+        raise ValueError(f"The header of {path} names only one of its {len(names)} columns. {LAYOUT}")
+    if _numbered_columns(table):
+        return
+    like = {
+        name: bool(re.fullmatch(r"[-+\d.,eE]*\d|(?i:true|false)", cell)) or is_number(cell) or cell in missing
+        for name, cell in names.items()
+    }
+    numeric = [
+        name for name in table if table[name].dtype.kind in "fiub" and table[name].first_valid_index() is not None
+    ]
+    repeated = len(names) > 1 and all(
+        like[name] or cell in table[name][:FIRST_ROWS].array for name, cell in names.items()
+    )
+    if all(like.values()) or (all(map(like.get, numeric)) if any(map(names.get, numeric)) else repeated):
+        raise ValueError(
+            f"The first line of {path} has no column names. Say whether it is a header: --header or --no-header, "
+            "or header= in Python."
+        )
+
+
+def _numbered_columns(table: Frame) -> bool:
+    """Whether the names are 0, 1, 2 and so on, as for an array, above columns that hold no whole numbers."""
+    if list(table) != list(map(str, range(table.shape[1]))) or any(dtype.kind != "f" for dtype in table.dtypes):
+        return False
+    return len(table) >= 10 and bool(((table[:FIRST_ROWS] % 1 == 0).mean() < 0.05).all())
+
+
+def refuse_header_rows(table: Frame, path: Path) -> None:
+    """Below the names, an export may give the units, or the wording and the ids of a survey's questions."""
+    top = table.iloc[:FIRST_ROWS, :MOST_COLUMNS]
+    if all(dtype.kind != "O" for dtype in top.dtypes):
+        return
+    columns = [_Column(top[name]) for name in top]
+    count = 0
+    while count < min(MOST_HEADER_ROWS, len(top) - 2) and _is_header_row(count, columns):
+        count += 1
+    if count:
+        cell = next(column.cells[0] for column in columns if column.regular and column.is_stranger(0))
+        raise ValueError(
+            f"The header of {path} seems to go on for {count + 1} rows: below the names it has {cell!r}. Give "
+            f"header_rows {count + 1} to take the names from the first of them, or skip to pass over a title. If "
+            "that row is data, give header_rows 1."
+        )
+
+
+class _Column:
+    """One is regular if, below its first rows, it holds only numbers, or labels that mostly recur."""
+
+    def __init__(self, column: Frame) -> None:
+        self.cells = [None if absent else str(cell) for cell, absent in zip(column, column.isna(), strict=True)]
+        self.counts = Counter(self.cells)
+        below = [cell for cell in self.cells[min(MOST_HEADER_ROWS, len(column) // 2) :] if cell is not None]
+        self.numeric = bool(below) and all(map(is_number, set(below)))
+        # By Good and Turing, this is about the chance that one more row has a label of its own.
+        self.novelty = (1 + sum(self.counts[cell] == 1 for cell in below)) / (1 + len(below))
+        self.regular = self.numeric or self.novelty < 0.2
+
+    def is_stranger(self, row: int) -> bool:
+        """Whether that cell is text which the rows below a header do not have."""
+        cell = self.cells[row]
+        if cell is None or is_number(cell) or re.fullmatch(r"\W*|#.*[!?]", cell):  # as ? and #DIV/0! are no names
+            return False
+        return self.counts[cell] == self.cells[: min(MOST_HEADER_ROWS, len(self.cells) // 2)].count(cell)
+
+
+def _is_header_row(row: int, columns: list[_Column]) -> bool:
+    filled = [column for column in columns if column.regular and column.cells[row] is not None]
+    strangers = [column for column in filled if column.is_stranger(row)]
+    if not strangers or len(strangers) < 0.8 * len(filled):
+        return False
+    numeric = any(column.numeric for column in strangers)
+    return numeric or (len(strangers) > 1 and math.prod(column.novelty for column in strangers) < RARE)
+
+
+def refuse_repeated_header(table: Frame, path: Path) -> None:
+    """Files that were joined with their headers would give a column of labels one label more."""
+    if table.shape[1] > 1 and all(dtype.kind == "O" for dtype in table.dtypes):
+        named = [name for name in table if not name.startswith("Unnamed: ")]
+        rows = table
+        for name in named:
+            rows = rows[rows[name] == name]
+        if named and len(rows):
+            raise ValueError(f"Row {rows.index[0] + 1} of {path} repeats the header. Remove it.")
+
+
+def without_blank_rows(table: Frame, last: bool) -> Frame:
+    """An empty row could be a missing step. It is not if it comes last, or if every other row has a name or a time."""
+    if not all(table[name].hasnans for name in sorted(table, key=lambda name: table[name].dtype.kind == "f")):
+        return table
+    rest = table.dropna(how="all")
+    full = (rest[name] for name in rest if not rest[name].hasnans and rest.shape[1] > 1)
+    named = any(
+        each.is_unique and (each.dtype.kind in "OM" or (len(each) > 9 and each.is_monotonic_increasing))
+        for each in full
+    )
+    if named or (last and rest.empty):
+        return rest
+    return table.loc[: rest.index[-1]] if last else table

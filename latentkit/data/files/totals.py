@@ -1,0 +1,210 @@
+"""Rows of totals, subtotals and means, which would pass for far outliers.
+
+They are told by their values. A row is a total if it equals the sum of the rows between it and an end of the table, and
+chance is too unlikely to have done that. Each further subtotal, counted from the one before, adds to the evidence.
+"""
+
+import itertools
+import math
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from latentkit.data.tables import Frame
+
+LAST_ROWS = 6  # in which to look for means, and for the word "total"
+END_ROWS, MOST_FAR_ROWS, MOST_COLUMNS = 1000, 100, 12  # that are looked at one by one; the other rows are summed
+FAR = 20  # times a column's typical size
+MOST_SUBTOTALS = 4
+UNLIKELY = 1e-5  # the chance under which a coincidence is not believed
+USUAL_PLACE = 1e-3  # what it counts for, that a far row stands at an end, or has a label unlike the others'
+PARTIAL = 300  # what it counts against a row, that some of its numbers are not sums
+DWARFS = 8  # times the largest term. Only light tails give such a sum, and they give no such outlier
+_WORDS = re.compile(
+    r"(?i)((grand |sub-?)?(totals?|totale|totaal)|sums?|summe|somme|suma|(ins)?gesamt|итого|合计|合計|总计"
+    r"|means?|averages?|mittelwert|durchschnitt|moyenne|promedio):?"
+)
+
+
+class _Rows(NamedTuple):
+    """Rows by columns. A long stretch of ordinary rows is stood for by one that holds their sums."""
+
+    values: np.ndarray  # 0 where missing
+    counts: np.ndarray  # of the cells behind each value
+    positions: np.ndarray  # in the table, and -1 for a stretch
+
+    def take(self, rows: slice) -> "_Rows":
+        return _Rows(*(each[rows] for each in self))
+
+
+class Totals:
+    """It is shown a file's tables in turn, and keeps little of each."""
+
+    def __init__(self, path: Path, footer: int) -> None:
+        self.path, self.footer = path, footer
+        self.names: list[str] = []
+        self.kept: list[_Rows] = []
+        self.n_rows = 0
+
+    def add(self, table: Frame, last: bool) -> None:
+        """After the last table, raise if any row sums others up."""
+        if not self.n_rows:
+            numeric = (name for name, dtype in table.dtypes.items() if dtype.kind in "iuf")
+            self.names = list(itertools.islice((name for name in numeric if table[name].any()), MOST_COLUMNS))
+        if self.names and len(table):
+            self.kept.append(self._condensed(table, last))
+        self.n_rows += len(table)
+        if last and self.n_rows > 2 and (position := self._summary_row(table)) is not None:
+            raise ValueError(self._message(position, table))
+
+    def _condensed(self, table: Frame, last: bool) -> _Rows:
+        n = len(table)
+        columns = [_numbers(table.get(name), n) for name in self.names]
+        single = np.zeros(n, bool)
+        single[: max(END_ROWS - self.n_rows, 0)] = True
+        single[max(n - END_ROWS, 0) if last else n :] = True
+        for column in columns if n > END_ROWS else ():
+            limit = FAR * np.abs(np.nan_to_num(column[:: n // END_ROWS])).mean()
+            single[np.flatnonzero((column > limit) | (column < -limit))[:MOST_FAR_ROWS]] = True
+        starts = np.flatnonzero(single | np.r_[True, single[:-1]])
+        values, counts = np.empty((2, len(starts), len(columns)))
+        for j, column in enumerate(columns):
+            seen = np.isfinite(column)
+            whole = seen.all()
+            values[:, j] = np.add.reduceat(column if whole else np.where(seen, column, 0), starts)
+            counts[:, j] = np.diff(starts, append=n) if whole else np.add.reduceat(seen, starts, dtype=int)
+        return _Rows(values, counts, np.where(single[starts], self.n_rows + starts, -1))
+
+    def _summary_row(self, table: Frame) -> int | None:
+        """The position of one, if there is any."""
+        first = self.n_rows - len(table)
+        ends = range(max(len(table) - LAST_ROWS, 0), len(table))
+        text = [table[name] for name, dtype in table.dtypes.items() if dtype.kind == "O"]
+        for row, column in itertools.product(ends, text):
+            if isinstance(cell := column.iloc[row], str) and _WORDS.fullmatch(cell) and (column == cell).sum() == 1:
+                return first + row
+        if not self.kept:
+            return None
+        with np.errstate(all="ignore"):
+            rows = _Rows(*map(np.concatenate, zip(*self.kept, strict=True)))
+            judge = _Chances(rows)
+            # Subtotals may stand below or above their rows, and a grand total may stand before them all.
+            for order in (slice(None), slice(None, None, -1), slice(1, None), slice(-2, None, -1)):
+                if (position := judge.first_sum(rows.take(order))) is not None:
+                    return position
+            means = (row for row in ends if judge.is_mean(rows, len(rows.values) - len(table) + row))
+            return next((first + row for row in means if _stands_out(table[-END_ROWS:], row - len(table))), None)
+
+    def _message(self, position: int, table: Frame) -> str:
+        count, row = self.n_rows - position, position - (self.n_rows - len(table))
+        labels = [repr(cell) for cell in table.iloc[row] if isinstance(cell, str)] if row >= 0 else []
+        where = "The last row" if count == 1 else f"Row {position + 1}"
+        remedy = f"Give footer {self.footer + count} to leave it out" if count <= LAST_ROWS else "Remove all such rows"
+        return (
+            f"{where} of {self.path}{f' ({labels[-1]})' if labels else ''} looks like the sums or the means of other "
+            f"rows. {remedy}, or give footer 0 to keep every row."
+        )
+
+
+def _numbers(column: Frame, n: int) -> np.ndarray:
+    if column is None or column.dtype.kind not in "iuf":
+        return np.full(n, np.nan)
+    return column.to_numpy(float)
+
+
+def _stands_out(table: Frame, row: int) -> bool:
+    """Whether the row lacks a cell that all above it have, or has a label of its own where theirs recur."""
+    for _, column in table.items():
+        above = column.iloc[:row]
+        if not above.hasnans and column.isna().iloc[row]:
+            return True
+        own_label = column.dtype.kind == "O" and not (above == column.iloc[row]).any()
+        if own_label and (above.duplicated(keep=False).all() or above.astype(str).str.isdecimal().all()):
+            return True
+    return False
+
+
+class _Chances:
+    """How likely an ordinary cell is to have a given value, by a Cauchy distribution, whose tails are generous."""
+
+    def __init__(self, rows: _Rows) -> None:
+        self.columns = [
+            values[(counts > 0) & (rows.positions >= 0)]
+            for values, counts in zip(rows.values.T, rows.counts.T, strict=True)
+        ]
+        self.centres = np.array([np.median(column) if len(column) else 0.0 for column in self.columns])
+        self.steps = np.array(list(map(_last_digit, self.columns)))
+        self.scales = np.array(
+            [
+                np.abs(column - centre).sum() / max(len(column), 1)
+                for column, centre in zip(self.columns, self.centres, strict=True)
+            ]
+        )
+
+    def of_cell(self, j: int, value: float, tolerance: float) -> float:
+        scale = max(self.scales[j], self.steps[j])
+        distance = abs(value - self.centres[j]) / scale
+        n_others = np.count_nonzero(np.abs(self.columns[j] - value) <= tolerance) - 1
+        if distance < 3 and n_others > max(1, 0.02 * len(self.columns[j])):
+            return 1.0  # a common value shows nothing, however many columns have it
+        return min(1.0, 2 * tolerance / (math.pi * scale * (1 + distance**2)))
+
+    def first_sum(self, rows: _Rows) -> int | None:
+        """The position of the first row that sums those above it, if that and any further subtotals are unlikely."""
+        chance, first = 1.0, None
+        for _ in range(MOST_SUBTOTALS):
+            own, row = self._likeliest_sum(rows)
+            if own > 0.1:
+                return None
+            chance, first = chance * own, int(rows.positions[row]) if first is None else first
+            if chance < UNLIKELY:
+                return first
+            rows = rows.take(slice(row + 1, None))
+        return None
+
+    def _likeliest_sum(self, rows: _Rows) -> tuple[float, int]:
+        values, counts, positions = rows
+        sums = np.cumsum(values, axis=0) - values
+        terms = counts * (values != 0)
+        terms = np.cumsum(terms, axis=0) - terms
+        # The terms may have been rounded after they were summed.
+        tolerances = np.maximum(self.steps * np.sqrt(terms) / 2, 1e-4 * np.abs(values))
+        equal = (np.abs(values - sums) <= tolerances) & (terms >= 2) & (values != 0) & (positions >= 0)[:, None]
+        equal[1:-1] &= (values[1:-1] - values[:-2]) * (values[2:] - values[1:-1]) <= 0  # not a trend, as 1, 2, 3, 4
+        best = 1.0, 0
+        for row in np.argsort(-equal.sum(axis=1), kind="stable")[:20].tolist():
+            columns = np.flatnonzero(equal[row]).tolist()
+            if not columns:
+                break
+            largest = np.abs(values[:row][positions[:row] >= 0]).max(axis=0, initial=0)
+            ratios, at_the_end = (np.abs(values[row]) / largest)[columns], row >= len(values) - LAST_ROWS
+            if at_the_end and ratios.max() > DWARFS:
+                return 0.0, row
+            chance = math.prod(self.of_cell(j, values[row, j], tolerances[row, j]) for j in columns)
+            # Any of the columns might have agreed, and any of the rows.
+            n_others = np.count_nonzero(~equal[row] & (values[row] != 0) & (self.scales > 0))
+            chance *= math.comb(len(columns) + n_others, n_others) * (PARTIAL if n_others else 1)
+            usual = at_the_end and not n_others and ratios.min() > 1.5 and terms[row, columns].min() >= 5
+            best = min(best, (chance * (USUAL_PLACE if usual else row), row))
+        return best
+
+    def is_mean(self, rows: _Rows, row: int) -> bool:
+        """Whether each number of the row is the mean of those above. That is far less unlikely than a sum."""
+        if row < 5:
+            return False
+        values, columns = rows.values[row], np.flatnonzero(rows.counts[row]).tolist()
+        means = rows.values[:row].sum(axis=0) / rows.counts[:row].sum(axis=0)
+        tolerances = np.maximum([_last_digit(value[None]) / 2 for value in values], 1e-9 * np.abs(values))
+        if not (columns and (np.abs(values - means) <= tolerances)[columns].all()):
+            return False
+        return math.prod(self.of_cell(j, values[j], tolerances[j]) for j in columns) * USUAL_PLACE < UNLIKELY / 10
+
+
+def _last_digit(values: np.ndarray) -> float:
+    """The power of ten, 1 at most, to which the values are rounded."""
+    for digits in range(12):
+        if np.allclose(values, values.round(digits), rtol=1e-13, atol=0):
+            return 10.0**-digits
+    return 1e-12 * float(np.abs(values).max())

@@ -1,0 +1,122 @@
+"""The steps of a sequence are taken in the order of the rows, so a table's dates must not say otherwise."""
+
+import datetime
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentkit.data import identifiers
+from latentkit.data.tables import Source, TableSource
+
+_LIKE_A_DATE = (
+    r"\d{4}[-/.]\d\d?\b.*|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?\b.*|(\d\d?[- ])?[A-Za-z]{3,9}\.?[- ](\d\d?,? )?\d{4}\b.*"
+)
+
+
+class Clock(NamedTuple):
+    """A column, or an index, that may tell the time."""
+
+    name: str  # for messages
+    cells: np.ndarray
+    readings: list[np.ndarray]  # as floats, with NaN for missing. A date such as 01/02/2021 has two
+    dated: bool  # or else it only counts
+
+
+def refuse_out_of_order(source: Source, groups: np.ndarray) -> None:
+    """Raise if, within some group, time goes back. Dates outrank counts, and one clock that is in order is enough."""
+    if not isinstance(source, TableSource) or source.notes.keep_order:
+        return
+    clocks = list(_clocks(source, groups))
+    clocks = [clock for clock in clocks if clock.dated] or clocks
+    faults = [[_first_step_back(times, groups) for times in clock.readings] for clock in clocks]
+    if not clocks or any(None in each for each in faults):
+        return
+    (name, cells, *_), (before, after) = clocks[0], max(filter(None, faults[0]))
+    raise ValueError(
+        f"The steps are out of order: {name} goes back from {cells[before]} to {cells[after]} at "
+        f"{source.place(after)}. Sort the rows by it or, if there are several sequences, give the groups. If the rows "
+        "are in the right order, drop it from the table, or read the file with --keep-order or keep_order=True."
+    )
+
+
+def may_tell_time(cells: np.ndarray) -> bool:
+    """For choosing the columns to read, from a file's first rows. The groups are not known then."""
+    if cells.dtype.kind in "fiu":
+        return identifiers.is_whole(cells[cells == cells])
+    return bool(_date_readings(cells))
+
+
+def _clocks(source: TableSource, groups: np.ndarray) -> Iterator[Clock]:
+    """Those that vary within a group. A row's number or an id says nothing of time, even if it is in order."""
+    names = [name for name in source.labels if name not in source.names and not identifiers.named_like_an_id(name)]
+    candidates = {f"the column {name!r}": source.raw(name) for name in names} | _indexes(source.table.to_native())
+    for name, cells in candidates.items():
+        if cells.dtype.kind not in "fiu":
+            readings, dated = _date_readings(cells), True
+        else:
+            seen = np.isfinite(cells)
+            if not seen.any():
+                continue
+            dated = identifiers.is_date(cells[seen])
+            counts = dated or identifiers.is_time_index(cells[seen], groups[seen] if groups.any() else None)
+            readings = [cells.astype(float)] if counts else []
+        if readings and np.nan_to_num(identifiers.steps_within(readings[0], groups)).any():
+            yield Clock(name, cells, readings, dated)
+
+
+def _indexes(table: Any) -> dict[str, np.ndarray]:
+    """Of a pandas table. One of numbers needs a name, since rightly sorting a table leaves its row numbers shuffled."""
+    index: Any = getattr(table, "index", None)
+    found = {}
+    for level in map(index.get_level_values, range(index.nlevels)) if hasattr(index, "nlevels") else ():
+        named = level.name is not None and not identifiers.named_like_an_id(str(level.name))
+        if named or level.dtype.kind not in "fiu":
+            found[f"the index {level.name!r}" if named else "the index"] = level.to_numpy()
+    return found
+
+
+def _date_readings(cells: np.ndarray) -> list[np.ndarray]:
+    """The ways in which all the cells can be read as dates; none if they are not dates."""
+    import pandas as pd
+
+    column: Any = pd.Series(cells[:1000]).dropna()
+    first = column.iloc[0] if len(column) else None
+    if isinstance(first, pd.Period):
+        return [_as_floats(pd.PeriodIndex(cells).to_timestamp())]
+    if isinstance(first, datetime.timedelta):
+        return [_as_floats(pd.to_timedelta(cells, errors="coerce"))]
+    if isinstance(first, datetime.date):
+        return [_as_floats(pd.to_datetime(cells, utc=True, errors="coerce"))]
+    if not (isinstance(first, str) and re.fullmatch(_LIKE_A_DATE, first.strip())):
+        return []
+    readings = (_as_floats(pd.to_datetime(cells, format=each, utc=True, errors="coerce")) for each in _formats(first))
+    return [times for times in readings if np.isnan(times).sum() <= pd.isna(cells).sum() + len(cells) // 20]
+
+
+def _formats(cell: str) -> list[str]:
+    """With the day first, and with the month first."""
+    from pandas.tseries.api import guess_datetime_format
+
+    if re.match(r"\d{4}-\d\d", cell):
+        return ["ISO8601"]
+    # pandas guesses no format for a year of two digits.
+    longer, shortened = re.subn(r"^(\d\d?[-/.]\d\d?[-/.])(\d\d)\b", r"\g<1>20\2", cell)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it warns when the day cannot be where it was asked to look
+        found = [guess_datetime_format(longer, dayfirst=first) for first in (False, not cell[:4].isdecimal())]
+    return [each.replace("%Y", "%y") if shortened else each for each in dict.fromkeys(found) if each]
+
+
+def _as_floats(times: Any) -> np.ndarray:
+    return np.where(times.isna(), np.nan, times.asi8)
+
+
+def _first_step_back(times: np.ndarray, groups: np.ndarray) -> tuple[int, int] | None:
+    """Two rows that follow one another in a group, of which the second is the earlier."""
+    rows = np.flatnonzero(~np.isnan(times))
+    rows = rows[np.argsort(groups[rows], kind="stable")]
+    back = np.flatnonzero((np.diff(times[rows]) < 0) & (np.diff(groups[rows]) == 0))
+    return (int(rows[back[0]]), int(rows[back[0] + 1])) if len(back) else None

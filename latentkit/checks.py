@@ -1,6 +1,7 @@
 """Checks of single arguments, with errors that name the value and the way out."""
 
 import difflib
+import errno
 import numbers
 from collections.abc import Iterable, Mapping
 from concurrent.futures import CancelledError
@@ -32,9 +33,17 @@ def known_keywords(keywords: Iterable[str], known: Iterable[str]) -> None:
         raise TypeError(f"There is no keyword {name!r}.{suggest(name, known)} The keywords are {listed(known, 20)}.")
 
 
+class OutsideError(OSError):
+    """The cluster or the source of the data failed, and not the model that was being fitted."""
+
+
 def is_outside_fault(error: BaseException) -> bool:
-    """Whether the machine, the disk or the cluster failed. That must stop a sweep, or another model would win it."""
-    return isinstance(error, OSError | MemoryError | CancelledError) or "RESOURCE_EXHAUSTED" in str(error)
+    """Whether the machine, the data's source or the cluster failed. That must stop a sweep, or another model wins."""
+    if isinstance(error, OutsideError | TimeoutError | ConnectionError | MemoryError | CancelledError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ESTALE)
+    return "RESOURCE_EXHAUSTED" in str(error)  # XLA's way to run out of memory
 
 
 def suggest(value: Any, choices: Iterable[str]) -> str:

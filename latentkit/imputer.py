@@ -102,6 +102,13 @@ def _table(data: Any, source: Any, values: np.ndarray, missing: np.ndarray) -> A
     for j in np.flatnonzero(missing.any(axis=0)):
         name = table.columns[0] if table.shape[1] == 1 else source.labels[source.names[j]]
         old, fills = table.get_column(name), values[missing[:, j], j].tolist()
+        # A mean lies between value labels, so such a column goes back to its codes.
+        codes = {} if isinstance(fills[0], str) else source.notes.codes.get(str(name).casefold())
+        old = (
+            nw.new_series(name, list(map(codes.get, old.to_list())), nw.Float64, backend=table.implementation)
+            if codes
+            else old
+        )
         cells = np.where(missing[:, j], values[:, j], np.array(old.to_list(), object))
         cells = cells.tolist() if any(isinstance(cell, str) for cell in cells) else cells.astype(float)
         new = nw.new_series(name, cells, backend=table.implementation)

@@ -11,9 +11,11 @@ import pandas as pd
 import latentkit as lk
 from latentkit.data.codes import refuse_codes
 from latentkit.data.columns import Wanted, choose_columns, respelled
+from latentkit.data.files.notation import Notation
 from latentkit.data.files.options import ReadOptions
 from latentkit.data.files.reader import TableFile, announce
 from latentkit.data.intake import as_dataset
+from latentkit.data.notes import Notes
 from latentkit.data.tables import Frame, TableSource
 from latentkit.saving import facts
 from latentkit.selection.ranking import Selection
@@ -49,9 +51,12 @@ def modelled(fitted: lk.Fit, table: Frame, named: Sequence[str], groups: str | N
 def refuse_codes_in(fitted: lk.Fit, table: Frame, columns: Sequence[str]) -> None:
     """As a fit does, in those columns and in the covariates, wherever they hold numbers."""
     names = [name for name in [*columns, *(fitted.covariates or ())] if name in table]
-    labelled = {name for name, alphabet in zip(fitted.columns or (), fitted.alphabets or (), strict=False) if alphabet}
-    if names := [name for name in names if table[name].dtype.kind in "iuf" and name not in labelled]:
+    if names := [name for name in names if table[name].dtype.kind in "iuf" and name not in _label_columns(fitted)]:
         refuse_codes(as_dataset(TableSource(table, names, (), first_row=1), np.dtype(np.float64)))
+
+
+def _label_columns(fitted: lk.Fit) -> set[str]:
+    return {name for name, alphabet in zip(fitted.columns or (), fitted.alphabets or (), strict=False) if alphabet}
 
 
 def predictions(fitted: lk.Fit, pieces: Iterable[Frame], columns: list[str], groups: str | None) -> Iterator[Frame]:
@@ -68,9 +73,9 @@ def imputed(fitted: lk.Fit, files: Files, labels: str | None, seed: int | None, 
 
     With a `seed`, they are filled by draws.
     """
-    file = TableFile(files.path, ReadOptions(**files.options))
+    file = TableFile(files.path, Notation(ReadOptions(**files.options)))
     (read,) = file.tables()
-    announce(files.path, file.assumed)
+    announce(files.path, file.notation.assumed)
     given = respelled(read, files.spellings)
     if not keep_codes:
         refuse_codes_in(fitted, given, fitted.columns or ())
@@ -78,7 +83,9 @@ def imputed(fitted: lk.Fit, files: Files, labels: str | None, seed: int | None, 
     filled, written = filled if seed is None else filled[0], file.as_written().loc[given.index]
     commas = file.notation.decimal == ","
     for name, original in zip(given, written, strict=True):
-        if (gaps := given[name].isna() & filled[name].notna()).any() or commas:
+        if name in _label_columns(fitted) and name.casefold() in Notes.of(read).codes:
+            written[original] = filled[name]  # the file holds codes, and the model knows only their labels
+        elif (gaps := given[name].isna() & filled[name].notna()).any() or commas:
             cells = written[original].astype(object).mask(gaps, filled[name].astype(object))
             written[original] = cells.map(partial(file.notation.written, original))
     return written, ";" if commas else ","

@@ -17,13 +17,16 @@ class ReadOnlyEstimates(dict[str, np.ndarray]):
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse  # pyright: ignore
 
+    def copy(self) -> dict[str, np.ndarray]:
+        return {name: values.copy() for name, values in self.items()}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
 jax.tree_util.register_pytree_node(
     ReadOnlyEstimates,
-    lambda estimates: (tuple(estimates.values()), tuple(estimates)),
+    lambda estimates: ([estimates[name] for name in sorted(estimates)], tuple(sorted(estimates))),  # as for a dict
     lambda names, values: dict(zip(names, values, strict=True)),  # pyright: ignore[reportArgumentType]
 )
 

@@ -11,17 +11,18 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any, TypeVar
 
-from latentkit.checks import is_outside_fault
+from latentkit.checks import OutsideError, is_outside_fault
 from latentkit.engine.contract import Part
-from latentkit.threads import on_one_thread, parallel_map
+from latentkit.threads import cancellable, on_one_thread, parallel_map, stop_if_cancelled
 
 A = TypeVar("A")
 R = TypeVar("R")
 
 ATTEMPTS = 4  # at a task, when the cluster fails
+POLL = 0.5  # seconds between looks for new workers, and for Ctrl-C
 
 
-class ClusterError(OSError):
+class ClusterError(OutsideError):
     """The cluster failed, which says nothing about the model that it was fitting."""
 
 
@@ -75,25 +76,51 @@ def spread(function: Callable[[A], R], items: Sequence[A], client: Any, tasks_ea
     """
     if client is None:
         return parallel_map(function, items)
-    pool, calls, running = ThreadPoolExecutor(max(len(items), 1)), [], set[Future[R]]()
+    pool, calls, running = ThreadPoolExecutor(max(len(items), 1), "latentkit-dask"), [], set[Future[R]]()
+    function = cancellable(function, stop := threading.Event())
     try:
         while running or len(calls) < len(items):
-            room = sum(client.nthreads().values()) // tasks_each + 2 - len(running)
+            stop_if_cancelled()
+            room = _threads(client) // tasks_each + 2 - len(running)
             new = [pool.submit(function, item) for item in items[len(calls) : len(calls) + max(room, 0)]]
             calls += new
-            done, running = wait(running.union(new), timeout=1, return_when=FIRST_COMPLETED)
+            done, running = wait(running.union(new), timeout=POLL, return_when=FIRST_COMPLETED)
             for call in done:
                 call.result()  # an error ends the work at once
         return [call.result() for call in calls]
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _refuse_closed(client: Any) -> None:
+    if client.status in ("closing", "closed"):
+        raise ClusterError("The Dask client was closed before the work was done.")
+
+
+def _threads(client: Any) -> int:
+    _refuse_closed(client)
+    return sum(client.nthreads().values())
+
+
+def _result(task: Any) -> Any:
+    """Wait for a task in a way that can be cancelled."""
+    done = threading.Event()
+    task.add_done_callback(lambda _: done.set())
+    try:
+        while not (done.wait(POLL) or task.done()):
+            stop_if_cancelled()
+    except BaseException:
+        task.cancel()
+        raise
+    return task.result()
 
 
 def wait_for_a_worker(client: Any) -> None:
     """By giving it a task, since a cluster that adapts starts no worker until there is one."""
-    if not client.nthreads():
+    if not _threads(client):
         logging.getLogger("latentkit").warning("The Dask cluster has no worker yet. Waiting for one.")
-        client.submit(int, pure=False).result()
+        _result(client.submit(int, pure=False))
 
 
 class Remote:
@@ -114,8 +141,10 @@ class Remote:
         for _ in range(ATTEMPTS):
             try:
                 sent = self._send(instead_of=sent)
-                outcome = self.client.submit(_call, sent, method, *arguments, pure=False).result()
+                outcome = _result(self.client.submit(_call, sent, method, *arguments, pure=False))
             except (Exception, asyncio.CancelledError) as error:
+                stop_if_cancelled()
+                _refuse_closed(self.client)
                 fault = error
                 continue
             result, error = outcome.value
@@ -130,6 +159,7 @@ class Remote:
     def _send(self, instead_of: Any) -> Any:
         """Of the threads that found the same copy at fault, only the first sends another."""
         with self._sending:
+            stop_if_cancelled()
             if self._sent is instead_of:
                 wait_for_a_worker(self.client)
                 (self._sent,) = self.client.scatter([Shipped(self._value)], broadcast=True, hash=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import io
 import json
 import os
 from typing import IO, Any
@@ -21,7 +22,13 @@ from latentkit.writing import atomic
 FORMAT = 1
 MAX_BYTES = 2**32  # unpacked
 _ARRAYS = ("model", "params", "estimates", "history", "glimpse", "past")  # the fields of a Fit that are not plain JSON
-_NUMBERS = ("log_likelihood", "hard_log_likelihood", "objective", "n_params", "n_obs", "n_groups", "n_passes")
+_KINDS: dict[Any, tuple[str, ...]] = {
+    int | float | None: ("log_likelihood", "hard_log_likelihood", "objective", "n_params", "n_obs", "n_groups"),
+    int | float: ("n_passes", "n_empty", "n_missing", "n_labelled"),
+    dict: ("diagnostics", "fixed", "extras"),
+    dict | None: ("prior",),
+    str | None: ("message", "groups", "weights"),
+}
 
 
 def save(fit: Fit, path: str | os.PathLike[str], durable: bool = True) -> None:
@@ -83,7 +90,7 @@ def load(path: str | os.PathLike[str], *, model: Model | None = None) -> Fit:
     """Read a fit written by `Fit.save`. A model or family of your own is not stored, so pass it as `model`."""
     with open(path, "rb") as file:
         try:
-            return _read(file, model)
+            return _read(file if file.seekable() else io.BytesIO(file.read()), model)
         except _Refused as error:
             raise ValueError(f"Cannot load {path}: {error}") from None
         except Exception as error:  # zipfile, zlib and NumPy have a dozen kinds of error for a changed byte
@@ -138,9 +145,10 @@ def _refuse_inconsistent(fit: Fit) -> None:
     for name, (given, count) in (counts | {"covariates": (fit.covariates, fit.n_covariates)}).items():
         if given is not None and not (isinstance(given, tuple) and len(given) == count):
             raise ValueError(f"its {name} are not {count} in number")
-    for name in _NUMBERS:
-        if not isinstance(getattr(fit, name), int | float | None):
-            raise ValueError(f"its {name} is not a number")
+    for kind, names in _KINDS.items():
+        for name in names:
+            if not isinstance(getattr(fit, name), kind):
+                raise ValueError(f"its {name} is of the wrong type")
     one_of("dtype", fit.dtype, ["float64", "float32"])
-    if fit.history.ndim != 1 or fit.history.dtype.kind != "f":
-        raise ValueError("its history is not a list of numbers")
+    if fit.history.ndim != 1 or any(each.dtype.kind not in "biuf" for each in (fit.history, *fit.estimates.values())):
+        raise ValueError("its history or its estimates are not numbers")

@@ -114,7 +114,18 @@ serial_blas = _SerialBlas()
 
 
 def stop_if_cancelled() -> None:
-    """End this thread's work if Ctrl-C or an error has ended the `parallel_map` that it belongs to."""
-    failed = getattr(_local, "failed", None)
-    if failed is not None and failed.is_set():
+    """End this thread's work if Ctrl-C or an error has ended the work that it is a part of."""
+    events = getattr(_local, "failed", None), *getattr(_local, "stops", ())
+    if any(event is not None and event.is_set() for event in events):
         raise CancelledError
+
+
+def cancellable(function: Callable[P, R], stop: threading.Event) -> Callable[P, R]:
+    """For a thread of its own, whose work is cancelled by `stop` and by whatever cancels the present thread's."""
+    stops = (*getattr(_local, "stops", ()), stop)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        _local.stops = stops
+        return function(*args, **kwargs)
+
+    return call

@@ -32,7 +32,8 @@ def is_special(path: Path) -> bool:
 def atomic(path: str | os.PathLike[str], durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole. If `durable`, that survives a power cut."""
     if is_special(Path(path)):
-        with open(path, "ab") as file:
+        # At its end, but free to go back, as the writer of an archive does.
+        with open(path, "ab", opener=lambda name, flags: os.open(name, flags & ~os.O_APPEND)) as file:
             yield file
         return
     path = Path(path).resolve()

@@ -104,7 +104,6 @@ def test_a_clean_file_is_read_without_a_word(read, caplog):
         ("1,5\t2,5\n1,8\t3,5\n", {"header": False}, {"0": [1.5, 1.8], "1": [2.5, 3.5]}),
         ("h;w\n1,5;1.200\n1,8;950\n", {}, {"h": [1.5, 1.8], "w": [1200, 950]}),
         ('h,w\n1.5,"1,200"\n1.8,950\n', {}, {"h": [1.5, 1.8], "w": [1200, 950]}),
-        ('h,w\n"1,5",1.200\n"1,8",950\n', {}, {"h": [1.5, 1.8], "w": [1200, 950]}),
         ("h;w\n1;1.200\n3;9.500\n", {"thousands": "."}, {"h": [1, 3], "w": [1200, 9500]}),
         ("h;w\n1;1.200\n3;9.500\n", {"decimal": "."}, {"h": [1, 3], "w": [1.2, 9.5]}),
         ("h,w\n1,1.200\n3,9.500\n", {}, {"h": [1, 3], "w": [1.2, 9.5]}),
@@ -117,6 +116,10 @@ def test_a_clean_file_is_read_without_a_word(read, caplog):
         ("a,a,a.1\n1,2,3\n3,5,4\n", {}, {"a": [1, 3], "a.2": [2, 5], "a.1": [3, 4]}),
         ("h,w\nm,kg\n1.5,60\n1.8,81\n", {"header_rows": 2}, {"h": [1.5, 1.8], "w": [60, 81]}),
         ("# a,b\nh,w\n1.5,60\n", {"skip": 1}, {"h": [1.5], "w": [60]}),
+        ('w\n"$12,345"\n"$1,234"\n$987\n$(5)\n', {}, {"w": [12345, 1234, 987, -5]}),
+        ("h,w\n1.5,.\n.,81\n1.7,72\n", {}, {"h": [1.5, np.nan, 1.7], "w": [np.nan, 81, 72]}),
+        ("GDP,,\n,,\n2018,2019,2020\n5,6,9\n", {}, {"2018": [5], "2019": [6], "2020": [9]}),
+        ("h;w\n" + "1;5\n" * 300 + "2;7,5\n", {}, {"h": [1] * 300 + [2], "w": [5] * 300 + [7.5]}),
         ("h,w,\n1.5,60\n1.8,81\n", {}, {"h": [1.5, 1.8], "w": [60, 81], "Unnamed: 2": [np.nan] * 2}),
     ],
 )
@@ -129,6 +132,16 @@ def test_small_files(read, content, options, wanted):
     [
         ("h;w\n1;1.200\n3;9.500\n", "'1.200', which is ambiguous.*thousands '.'"),
         ("h;v;w\n1,5;2.5;1.200\n3,5;1.5;9.500\n", "'1.200', which is ambiguous"),
+        ('q,w\n"1,2",1.234\n3,2.987\n', "'1.234', which is ambiguous"),
+        ("h\tw\n1\t12.345\n2\t987\n", "'12.345', which is ambiguous"),
+        ("h;w\n" + "1;5\n" * 300 + "1.234;7\n", "'1.234', which is ambiguous"),
+        ("h\tw\n" + "1\t5\n" * 300 + "1.234\t7,5\n", "'1.234', which is ambiguous"),
+        ('w,q\n1.5,"1,2"\n2.5,3\n', "'1,2' in row 0.*may be a list"),
+        ("t,x\r\r\ns,kg\r\r\n1,5\r\r\n2,7\r\r\n3,4\r\r\n", "header_rows 2"),
+        ("id,smokes,which,,area\n,Response,A,B,Response\n" + "7,Yes,A,,N\n8,No,,B,S\n" * 20, "header_rows 2"),
+        ("name,x,y\n\nAnn,n.d.,n.d.\nBob,1.5,2.5\nCy,2.5,3.1\nDi,2.2,1.0\n", "'n.d.'"),
+        ('name,note,x\nA,ok,1.5\nB,"big one,2.5\nC,fine,?\nC,"a",3.5\nD,York,2.2\n', "in row 2 joins"),
+        ("name,a\nN,120\nS,340\nE,215\nW,180\nAll,855\n", "'All'.*the sums"),
         ("h;w\n1;1,200\n3;9,500\n", "'1,200' in row 0.*decimal comma.*thousands"),
         ('h,w\n1,"1,200"\n3,950\n', "'1,200' in row 0.*decimal comma.*thousands"),
         ("h;w\n1;1.5\n3;2,5\n", "'2,5' in row 1.*also holds '1.5'"),
@@ -164,12 +177,37 @@ def test_text_stays_text(read):
     assert regions["region"].fillna("-").tolist() == ["EU", "NA", "-", "-", "null"] and regions["y"].hasnans
     assert read("dose,y\n10%,1\n20%,2\nmore,4\n")["dose"].tolist() == ["10%", "20%", "more"]
     assert read("Survey\n" + WORDS.to_csv(index=False)).equals(WORDS)
-    assert read("full name\nAnn Lee\nBo Chan\n").shape == (2, 1)
+    for name in ("species", "full name"):
+        assert read(f"{name}\n" + "Iris setosa\nIris virginica\n" * 15).shape == (30, 1)
+
+
+def test_no_row_of_data_is_taken_for_a_title(read):
+    late = read("name,status,score\np0,new,\np1,new,\n\np2,new,\n" + "".join(f"q{i},old,1.{i}\n" for i in range(30)))
+    assert list(late) == ["name", "status", "score"] and len(late) == 33
+    assert len(read("#DIV/0!,2.5\n1,2\n3,5\n", header=False)) == 3
+    assert len(read("n,price,tax\n2,19.98,3.80\n3,29.97,5.69\n5,49.95,9.49\n1,9.99,1.90\n4,39.96,7.59\n")) == 5
+
+
+@pytest.mark.parametrize(("first", "second"), [("1.234", "1.234.567"), ("15%", "0.15"), ("0.15", "15%"), ("$5", "€5")])
+def test_the_parts_of_a_table_must_agree_in_their_notation(tmp_path, first, second):
+    for name, cell in {"a": first, "b": second}.items():
+        (tmp_path / f"{name}.tsv").write_text(f"x\ty\n{cell}\t1\n", encoding="utf-8")
+    (tmp_path / "c.tsv").touch()
+    for read in (lk.read_table, lambda folder: list(lk.scan(folder)())):
+        with pytest.raises(ValueError, match="'x' has .* in one part of the data"):
+            read(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("name", "encoding"),
-    [("höhe", "cp1252"), ("µg", "latin-1"), ("São Paulo", "cp1252"), ("длина", "cp1251"), ("身長と体重", "cp932")],
+    [
+        ("höhe", "cp1252"),
+        ("µg", "latin-1"),
+        ("°C and µm", "cp1252"),
+        ("São Paulo", "cp1252"),
+        ("длина", "cp1251"),
+        ("身長と体重", "cp932"),
+    ],
 )
 def test_other_encodings_are_detected_however_late_they_show(read, name, encoding):
     assert read(CLEAN.replace("length", name).encode(encoding)).columns[0] == name
@@ -197,6 +235,7 @@ def _summaries():
         "beside a mean": pd.concat([TABLE, sums.assign(length=41.0)]),
         "before other rows": pd.concat([TABLE, sums, TABLE.std().to_frame().T]),
         "means": pd.concat([TABLE, (sums / 40).round(2)]).assign(site=["a", "b"] * 20 + ["Ø"]),
+        "means among names": pd.concat([TABLE, (sums / 40).round(4)]).assign(who=[f"p{i}" for i in range(41)]),
         "subtotals": with_subtotals(TABLE, 8),
         "subtotals above": with_subtotals(TABLE, 8, above=True),
         "a total above subtotals": pd.concat([sums, with_subtotals(TABLE, 8)]),
@@ -315,7 +354,7 @@ LABELS = {"sex": {1: "male", 2: "female", 9: "refused"}, "age": {99: "not known"
 
 
 @pytest.mark.parametrize("suffix", ["dta", "sav"])
-def test_missing_codes_and_value_labels(tmp_path, suffix):
+def test_missing_codes_and_value_labels(run, tmp_path, suffix):
     path = tmp_path / f"survey.{suffix}"
     if suffix == "sav":
         pyreadstat.write_sav(SURVEY, path, variable_value_labels=LABELS, missing_ranges={"age": [99]})
@@ -328,6 +367,10 @@ def test_missing_codes_and_value_labels(tmp_path, suffix):
     assert lk.read_table(path, missing=9)["sex"].equals(table["sex"])
     assert lk.fit(lk.Mixture(lk.Categorical(), 1), table, columns="vote").alphabets == (("Green", "None"),)
     np.testing.assert_allclose(lk.fit(lk.KMeans(1), table).estimates["means"], [[1.5, 39, 1.4]], rtol=1e-3)
+    for model, filled in [(lk.Mixture(lk.Categorical(), 1), "female"), (lk.KMeans(1), "1.66")]:
+        lk.fit(model, table[:4], columns="sex").save("m.npz")
+        written = run("impute", "m.npz", path, "--missing", "9")
+        assert written.splitlines()[4].startswith(filled) and run("predict", "m.npz", "data.csv", file=written)
     path.write_bytes(path.read_bytes()[:150])
     with pytest.raises(ValueError, match="Cannot read"):
         lk.read_table(path)

@@ -64,6 +64,7 @@ def test_true_and_false_join_counts_but_not_measurements(rng):
         (lambda rng: rng.integers(1, 6, N), [8, 9]),
         (lambda rng: rng.integers(1, 6, N), [-1]),
         (lambda rng: rng.integers(0, 2, N), [9]),
+        (lambda rng: rng.integers(1, 6, N), [-9, -8, -2]),
         (lambda rng: rng.integers(0, 11, N), [77, 88, 99]),
         (lambda rng: rng.integers(18, 90, N), [999]),
         (lambda rng: rng.lognormal(10, 1, N), [-9]),
@@ -79,6 +80,11 @@ def test_a_far_repeated_code_is_refused_by_name(rng, draw, codes):
     with pytest.raises(ValueError, match=f"Column 1 holds {codes[0]} in 2 .*--missing {' '.join(map(str, codes))},"):
         lk.fit(lk.KMeans(2), x)
     assert checked(lk.KMeans(2), x, keep_codes=True).n == len(x)
+
+
+def test_an_outlier_beyond_a_code_does_not_hide_it(rng):
+    with pytest.raises(ValueError, match="holds 999 in 12"):
+        lk.fit(lk.KMeans(2), np.r_[rng.integers(30, 70, N), [999] * 12, 995, 1200])
 
 
 def test_codes_in_covariates_labels_and_streams(rng, tmp_path):
@@ -100,6 +106,7 @@ def ordinary_columns(rng):
         rng.negative_binomial(1, rng.uniform(0.02, 0.7), n),
         rng.integers(rng.integers(-9, 2), rng.integers(3, 11), n),
         rng.choice([-1, 1], n),
+        np.resize([-3, -2, -1, 1, 2, 3], n),
         rng.normal(rng.uniform(-20, 100), rng.uniform(1, 20), n).round(),
         np.minimum(rng.normal(70, 15, n).round(), 99),
         np.where(rng.random(n) < 0.6, 0, rng.normal(50, 1, n)),
@@ -115,6 +122,10 @@ def test_ordinary_values_are_no_codes(rng):
 def _clocks():
     days = pd.date_range("2021-03-01", periods=60)
     texts = {form: days.strftime(form) for form in ("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y %H:%M", "%d %b %Y")}
+    texts |= {form: days.strftime(form) for form in ("%d%b%Y", "%d-%b-%y", "%m/%d/%Y %I:%M %p")}
+    months = pd.period_range("2001-01", periods=60, freq="M")
+    texts |= {form: months.strftime(form) for form in ("%b-%y", "%m/%Y", "%YM%m")}
+    texts["quarters"] = pd.period_range("2001-01", periods=60, freq="Q").astype(str)
     numbers = {"count": np.arange(60), "gaps": np.arange(60) * 3 // 2, "seconds": np.arange(60) / 10}
     numbers |= {"unix": 1_614_556_800 + np.arange(60) ** 3, "packed": days.strftime("%Y%m%d").astype(int)}
     return {"dates": days, "zoned": days.tz_localize("UTC"), "periods": days.to_period(), **texts, **numbers}
@@ -132,6 +143,13 @@ def test_steps_out_of_order_are_refused(rng, kind):
         with pytest.raises(ValueError, match="out of order"):
             KNOWN.predict(wrong, columns="y")
         assert checked(lk.Mixture(lk.Poisson(), 2), wrong, columns="y").n == 60
+
+
+def test_a_time_outranks_a_mere_counter(rng):
+    table = pd.DataFrame({"n": np.arange(60), "time": rng.uniform(0, 9, 60), "y": rng.poisson(4, 60)})
+    with pytest.raises(ValueError, match="'time' goes back"):
+        lk.fit(CHAIN, table, columns="y")
+    assert checked(CHAIN, table.sort_values("time"), columns="y").n == 60
 
 
 def test_order_is_judged_within_sequences_and_can_be_kept(rng, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import json
 import os
 import pickle
@@ -9,6 +10,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +22,7 @@ import pytest
 from support import ROOT
 
 import latentkit as lk
+from latentkit.experiment import store
 from latentkit.experiment.manifest import fingerprint, settings
 from latentkit.writing import write_csv
 
@@ -76,6 +79,42 @@ def test_a_failed_run_claims_nothing_that_comes_later(run, name, options):
     assert path.read_text() == "mine"
 
 
+@pytest.mark.parametrize("step", range(7))
+def test_a_replacement_that_is_interrupted_is_finished_by_the_same_command(study, monkeypatch, step):
+    study(seeds="0:3")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "copyfile", interrupted(shutil.copyfile, step))
+        study(seeds="5:7")
+    assert study(seeds="5:7").table["seed"].tolist() == [5, 6, 7] and lk.reproduce("r")
+    assert sorted(os.listdir("r/fits")) == ["00000.npz", "00001.npz", "00002.npz"] and not list(Path("r").glob(".*/"))
+
+
+def interrupted(function, step):
+    count = itertools.count()
+
+    def call(*arguments, **keywords):
+        if next(count) == step:
+            raise KeyboardInterrupt
+        return function(*arguments, **keywords)
+
+    return call
+
+
+def test_an_interrupted_run_owns_only_the_fits_that_it_wrote(study, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(store, "save", interrupted(store.save, 2))
+        study(seeds="0:3")
+    for name in ("fits/00003.npz", "fits/00001.npz"):
+        path = mine(name)
+        for overwrite in (False, True):
+            with pytest.raises(ValueError, match=f"{name} exists"):
+                study(overwrite, seeds="0:3")
+        path.unlink()
+    Path("r/fits/00000.npz").write_bytes(Path("r/fits/00000.npz").read_bytes()[:99])  # as after a power cut
+    Path("r/.work/trial-0.json").write_text("")
+    assert study(False, seeds="0:3").fit(0).converged
+
+
 @pytest.mark.slow
 def test_a_runs_own_file_is_not_replaced_while_it_is_an_input(run):
     run("fit", "data.csv", *ONE, "--out", "r", file=CLEAN)
@@ -96,9 +135,14 @@ def test_a_folder_of_the_first_release_is_replaced_as_safely(study, run):
 
     run("fit", "data.csv", *ONE, "--out", "old")
     record = json.loads(Path("old/manifest.json").read_text())
-    Path("old/manifest.json").write_text(json.dumps({key: record[key] for key in record.keys() - {"files", "fits"}}))
+    Path("old/manifest.json").write_text(json.dumps({key: record[key] for key in record.keys() - {"files"}}))
     assert fingerprint(settings(lk.open_run("old").config)) == record["config_sha256"]
-    run("fit", "data.csv", *ONE, "--columns", "h", "--out", "old", "--overwrite")
+    again = "fit", "data.csv", *ONE, "--columns", "h", "--out", "old", "--overwrite"
+    os.utime("old/results.csv", (time.time() + 60,) * 2)
+    with pytest.raises(ValueError, match="results.csv exists"):
+        run(*again)
+    Path("old/results.csv").unlink()
+    run(*again)
     assert lk.load("old/model.npz").columns == ("h",)
 
 
@@ -184,7 +228,9 @@ def test_any_damage_to_a_saved_model_is_the_usual_error(tmp_path):
     assert outcomes == {repr(KNOWN)}
 
 
-@pytest.mark.parametrize("change", [{"columns": ["h"]}, {"n_obs": "many"}, {"dtype": "int8"}, {"status": "fine"}])
+@pytest.mark.parametrize(
+    "change", [{"columns": ["h"]}, {"n_obs": "many"}, {"dtype": "int8"}, {"status": "fine"}, {"fixed": "x"}]
+)
 def test_an_edited_record_is_damage_too(tmp_path, change):
     KNOWN.save(path := tmp_path / "model.npz")
     with np.load(path) as archive:
@@ -204,7 +250,7 @@ def test_estimates_cannot_drift_from_the_model(tmp_path):
             fit.params.family.means[0] = 0
         with pytest.raises(ValueError, match="from_estimates"):
             fit.estimates["means"] = np.zeros((1, 2))
-    edited = copy.deepcopy(KNOWN.estimates)
+    edited = KNOWN.estimates.copy()
     edited["means"] *= 2
     assert jax.tree.map(lambda values: 2 * values, KNOWN.estimates)["means"].tolist() == edited["means"].tolist()
 

@@ -1,5 +1,6 @@
 """Data that is not in memory gives the answers of data that is."""
 
+import _thread
 import gc
 import itertools
 import json
@@ -315,10 +316,28 @@ def test_a_fault_of_the_cluster_is_never_a_failed_model(client, tmp_path, monkey
     assert "distinct rows" in table["reason"][2]
 
 
-def test_data_that_changes_stops_a_sweep():
+def test_an_interrupted_sweep_leaves_no_thread_behind(tmp_path):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    config = {"data": {"file": str(ROOT / "experiments/data/earthquakes.csv")}, "seeds": "0:3"}
+    with LocalCluster(n_workers=0, **options) as cluster, Client(cluster):
+
+        def submit_and_interrupt(*arguments):
+            if next(calls) == 0:
+                _thread.interrupt_main()
+            return wait(*arguments)
+
+        wait, calls = remote.wait_for_a_worker, itertools.count()
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(remote, "wait_for_a_worker", submit_and_interrupt)
+            lk.run(config | {"models": {"name": "KMeans", "n_components": "1:3"}}, tmp_path)
+        assert not [each for each in threading.enumerate() if each.name.startswith("latentkit-dask")]
+
+
+@pytest.mark.parametrize("later", [X + 1, X * np.inf])
+def test_data_that_changes_stops_a_sweep(later):
     passes = itertools.count()
-    with pytest.raises(ValueError, match="^The data in batch 0 changed between passes"):
-        lk.select(SWEEP[:2], lambda: [X + (next(passes) > 4)], n_starts=1)
+    with pytest.raises(ValueError, match="^The data .*changed between passes"):
+        lk.select(SWEEP[:2], lambda: [later if next(passes) > 4 else X], n_starts=1)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Codes such as -99 and 999, which stand for a missing value in many files, and would be fitted as a group."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,13 +9,27 @@ from latentkit.checks import listed
 from latentkit.data.buffers import slabs
 from latentkit.data.dataset import Dataset
 from latentkit.data.schema import Schema
+from latentkit.data.summary import SAMPLE, spread
 from latentkit.threads import parallel_map
 
 _NINES = [10**digits - 1 for digits in range(2, 10)]
 _LONG = [nines - less for nines in _NINES for less in (0, 1, 2, 3)] + [n // 9 * k for n in _NINES for k in (6, 7, 8)]
 _LONG += [9.99, 99.9, 99.99, 999.9, 999.99, 999.25, 9999.9, 9999.99, 99999.9, 32767, 32768, 65535, 2**31 - 1, 2**31]
-CODES = np.array([*_LONG, *(-code for code in _LONG), -1, -7, -8, -9, -9.9, 8, 9], float)
+_LONG += [1e20, 1e30, 9.96921e36, 9.969209968386869e36]  # the fill values of climate models and of NetCDF
+CODES = np.array([*_LONG, *(-code for code in _LONG), *range(-9, 0), -9.9, -200, 8, 9], float)
+_STORED = np.concatenate([CODES, CODES.astype(np.float32)])  # a file or a fit may hold them with fewer digits
+ONE_DIGIT, THREE_DIGITS = 9, 900  # the sizes up to which, and from which, a code has so many
+LONGEST_SCALE = 7  # of ratings that a code of one digit can be told from
 COMMON = 0.03  # the share of rows that the top of a rating scale has, and the tail of a count lacks
+CROWD = 10  # rows in a stretch, beside which an empty stretch as long is no chance
+STRAYS = 0.1  # the share of rows, at most, that may lie near a code or beyond it
+
+
+class _Suspect(NamedTuple):
+    column: str
+    code: float
+    n_rows: int
+    others: np.ndarray  # the column's ordinary values, in rising order
 
 
 def refuse_codes(data: Dataset) -> None:
@@ -23,34 +37,48 @@ def refuse_codes(data: Dataset) -> None:
     found = list(_suspects(data.x, data.conditions.observed, data.schema))
     if data.conditions.covariates is not None:
         found += _suspects(data.conditions.covariates, None, data.schema.covariate_schema)
-    # The same code once in each of several columns recurs too.
-    found = [each for each in found if sum(count for _, code, count, _ in found if code == each[1]) > 1]
+    # The same code once in each of three columns recurs too.
+    found = [each for each in found if each.n_rows > 1 or sum(other.code == each.code for other in found) > 2]
     if found:
-        (name, code, count, rest), codes = found[0], list(dict.fromkeys(f"{each[1]:.10g}" for each in found))
+        first, codes = found[0], list(dict.fromkeys(f"{each.code:.16g}" for each in found))
         raise ValueError(
-            f"Column {name} holds {code:.10g} in {count:,} of its rows, far from its other values, which run from "
-            f"{rest[0]:g} to {rest[-1]:g}. That looks like a code for a missing value. Declare it: --missing "
-            f"{' '.join(codes[:6])}, or missing=[{listed(codes, 6)}] when reading the file, or replace it by NaN. If "
-            "it is a real value, give --keep-codes, or keep_codes=True."
+            f"Column {first.column} holds {codes[0]} in {first.n_rows:,} of its rows, far from its other values, which "
+            f"run from {first.others[0]:g} to {first.others[-1]:g}. That looks like a code for a missing value. "
+            f"Declare it: --missing {' '.join(codes[:9])}, or missing=[{listed(codes, 9)}] when reading the file, or "
+            "replace it by NaN. If it is a real value, give --keep-codes, or keep_codes=True."
         )
 
 
-def _suspects(
-    x: np.ndarray, observed: np.ndarray | None, schema: Schema
-) -> Iterator[tuple[str, float, int, np.ndarray]]:
-    """For each far code: its column's name, itself, its count and the column's other values."""
-    codes = CODES.astype(x.dtype), CODES.astype(np.float32)  # a file may have held them with fewer digits
-    at_an_end: Any = np.isin(_extremes(x), np.concatenate(codes)).any(axis=0)
+def _suspects(x: np.ndarray, observed: np.ndarray | None, schema: Schema) -> Iterator[_Suspect]:
+    """A column is sorted only if it has a code at either end, or a long one in a sample."""
+    sample = x if len(x) <= SAMPLE else x[spread(len(x), SAMPLE)]
+    likely: Any = np.isin(_extremes(x), _STORED).any(axis=0)
+    rows, columns = np.nonzero((sample > THREE_DIGITS) | (sample < -ONE_DIGIT))
+    likely[columns[np.isin(sample[rows, columns], _STORED)]] = True
     for j, alphabet in enumerate(schema.alphabets):
+        if not (alphabet or likely[j]):
+            continue
         symbols = _numeric_symbols(alphabet or ())
-        if not (np.isin(symbols, _LONG).any() or np.isin(-symbols, _LONG).any() if alphabet else at_an_end[j]):
+        if alphabet and not np.isin(np.abs(symbols), _LONG).any():  # among labels, 9 is as good as any
             continue
         column = x[:, j] if observed is None else x[observed[:, j], j]
         values, counts = np.unique(symbols[column.astype(int)] if alphabet else column, return_counts=True)
-        is_code = np.isin(values, np.concatenate(codes))
-        far = _far_codes(values.astype(float), counts, is_code)
+        values, counts = _without_strays(values.astype(float), counts)
+        far = _far_codes(values, counts)
         for i in np.flatnonzero(far):
-            yield schema.name(j), float(CODES[np.abs(CODES - values[i]).argmin()]), int(counts[i]), values[~far]
+            yield _Suspect(schema.name(j), float(CODES[np.abs(CODES - values[i]).argmin()]), counts[i], values[~far])
+
+
+def _without_strays(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Without the few values that lie nearer to a frequent long code than to the median, and would hide its gap."""
+    is_code = np.isin(values, _STORED)
+    long = np.flatnonzero(is_code & ((values > THREE_DIGITS) | (values < -ONE_DIGIT)))
+    if not len(long):
+        return values, counts
+    code, median = long[counts[long].argmax()], values[np.searchsorted(counts.cumsum(), counts.sum() / 2)]
+    strays = ~is_code & (np.abs(values - values[code]) < np.abs(values - median))
+    few = counts[strays].sum() < min(counts[code] / 2, STRAYS * counts.sum())
+    return (values[~strays], counts[~strays]) if few else (values, counts)
 
 
 def _numeric_symbols(alphabet: Sequence[object]) -> np.ndarray:
@@ -67,10 +95,10 @@ def _extremes(x: np.ndarray) -> np.ndarray:
     return np.stack([candidates.min(axis=0), candidates.max(axis=0)])
 
 
-def _far_codes(values: np.ndarray, counts: np.ndarray, is_code: np.ndarray) -> np.ndarray:
+def _far_codes(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Which of a column's distinct values, in rising order, are codes beyond a wide gap at either end."""
-    ordinary = np.flatnonzero(~is_code)
-    if not len(ordinary):
+    ordinary = np.flatnonzero(~np.isin(values, _STORED))
+    if not len(ordinary) or -ONE_DIGIT <= values[0] == -values[-1]:  # as on a scale from -3 to 3 that has no 0
         return np.zeros(len(values), bool)
     # A value such as 9 that adjoins the ordinary ones is one of them, and then so may be the next.
     low, high = int(ordinary[0]), int(ordinary[-1])
@@ -89,11 +117,13 @@ def _is_far(code: float, rest: np.ndarray, counts: np.ndarray) -> bool:
     nearest = -1 if code > rest[-1] else 0
     gap, span = abs(code - rest[nearest]), rest[-1] - rest[0]
     if len(rest) == 1:
-        return code < -10 or code > 900  # else the column may simply have two values
+        return code < -ONE_DIGIT or code > THREE_DIGITS  # else the column may simply have two values
     if code < 0 <= rest[0] and gap > np.diff(rest).min() and (len(rest) > 2 or code < -1):
-        return True  # no other value is negative
-    if abs(code) < 10:
-        scale = rest[0] >= 0 and rest[-1] <= 7 and (np.diff(rest) == 1).all()
+        # No other value is negative. But -2 may only be the end of a thin tail, if few rows lie as near above it.
+        crowded = counts[rest < rest[0] + gap].sum() >= CROWD
+        return bool(code < -ONE_DIGIT or crowded or gap > 10 * abs(code))
+    if abs(code) <= ONE_DIGIT:
+        scale = rest[0] >= 0 and rest[-1] <= LONGEST_SCALE and (np.diff(rest) == 1).all()
         return bool(scale and code > 0 and gap >= max(span - 1, 3) and counts[nearest] >= COMMON * counts.sum())
     deviation = np.sqrt(np.cov(rest, fweights=counts, ddof=0))
-    return bool(gap >= span or (abs(code) > 900 and gap > 2 * deviation))
+    return bool(gap > span or (abs(code) > THREE_DIGITS and gap > 2 * deviation))

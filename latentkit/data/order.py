@@ -4,6 +4,7 @@ import datetime
 import re
 import warnings
 from collections.abc import Iterator
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,22 @@ import numpy as np
 from latentkit.data import identifiers
 from latentkit.data.tables import Source, TableSource
 
+_MONTH = r"[A-Za-z]{3,9}\.?"
 _LIKE_A_DATE = (
-    r"\d{4}[-/.]\d\d?\b.*|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?\b.*|(\d\d?[- ])?[A-Za-z]{3,9}\.?[- ](\d\d?,? )?\d{4}\b.*"
+    rf"(\d{{4}}([-/.M]\d|-?Q[1-4])|\d\d?[-/.](\d\d?[-/.]\d\d|\d{{4}}\b)|(\d\d?[- ]?)?{_MONTH}[- ]?(\d\d?,? )?\d\d).*"
 )
+# Those that pandas does not guess, as Stata, SAS, Excel and statistical offices write them.
+_FORMATS = ["%d%b%Y", "%d%b%Y %H:%M:%S", "%d%b%Y:%H:%M:%S", "%d-%b-%y", "%b-%y", "%m/%Y", "%YM%m", "%YQ%m", "%Y-Q%m"]
+_FORMATS += [f"{date} %I:%M{seconds} %p" for date in ("%m/%d/%Y", "%d/%m/%Y", "%m/%d/%y") for seconds in ("", ":%S")]
+_NAMED_LIKE_TIME = r"(?i)t|time|timestamp|date|year|day|week|step|wave|visit|trial"
+
+
+class Kind(IntEnum):
+    """How surely a column tells the time."""
+
+    COUNT = auto()
+    NAMED = auto()  # a count or other distinct numbers, under a name such as "time"
+    DATE = auto()
 
 
 class Clock(NamedTuple):
@@ -22,15 +36,15 @@ class Clock(NamedTuple):
     name: str  # for messages
     cells: np.ndarray
     readings: list[np.ndarray]  # as floats, with NaN for missing. A date such as 01/02/2021 has two
-    dated: bool  # or else it only counts
+    kind: Kind
 
 
 def refuse_out_of_order(source: Source, groups: np.ndarray) -> None:
-    """Raise if, within some group, time goes back. Dates outrank counts, and one clock that is in order is enough."""
+    """Raise if, within some group, time goes back. Of the clocks of the surest kind, one that is in order is enough."""
     if not isinstance(source, TableSource) or source.notes.keep_order:
         return
     clocks = list(_clocks(source, groups))
-    clocks = [clock for clock in clocks if clock.dated] or clocks
+    clocks = [clock for clock in clocks if clock.kind == max(each.kind for each in clocks)]
     faults = [[_first_step_back(times, groups) for times in clock.readings] for clock in clocks]
     if not clocks or any(None in each for each in faults):
         return
@@ -42,40 +56,44 @@ def refuse_out_of_order(source: Source, groups: np.ndarray) -> None:
     )
 
 
-def may_tell_time(cells: np.ndarray) -> bool:
+def may_tell_time(name: str, cells: np.ndarray) -> bool:
     """For choosing the columns to read, from a file's first rows. The groups are not known then."""
     if cells.dtype.kind in "fiu":
-        return identifiers.is_whole(cells[cells == cells])
+        return bool(re.fullmatch(_NAMED_LIKE_TIME, name)) or identifiers.is_whole(cells[cells == cells])
     return bool(_date_readings(cells))
 
 
 def _clocks(source: TableSource, groups: np.ndarray) -> Iterator[Clock]:
     """Those that vary within a group. A row's number or an id says nothing of time, even if it is in order."""
     names = [name for name in source.labels if name not in source.names and not identifiers.named_like_an_id(name)]
-    candidates = {f"the column {name!r}": source.raw(name) for name in names} | _indexes(source.table.to_native())
-    for name, cells in candidates.items():
-        if cells.dtype.kind not in "fiu":
-            readings, dated = _date_readings(cells), True
-        else:
-            seen = np.isfinite(cells)
-            if not seen.any():
-                continue
-            dated = identifiers.is_date(cells[seen])
-            counts = dated or identifiers.is_time_index(cells[seen], groups[seen] if groups.any() else None)
-            readings = [cells.astype(float)] if counts else []
-        if readings and np.nan_to_num(identifiers.steps_within(readings[0], groups)).any():
-            yield Clock(name, cells, readings, dated)
+    candidates = [(f"the column {name!r}", name, source.raw(name)) for name in names]
+    for title, name, cells in [*candidates, *_indexes(source.table.to_native())]:
+        numeric = cells.dtype.kind in "fiu"
+        if kind := _kind_of_numbers(name, cells, groups) if numeric else Kind.DATE:
+            readings = [cells.astype(float)] if numeric else _date_readings(cells)
+            if readings and np.nan_to_num(identifiers.steps_within(readings[0], groups)).any():
+                yield Clock(title, cells, readings, kind)
 
 
-def _indexes(table: Any) -> dict[str, np.ndarray]:
+def _kind_of_numbers(name: str, cells: np.ndarray, groups: np.ndarray) -> Kind | None:
+    seen = np.isfinite(cells)
+    values, named = cells[seen], re.fullmatch(_NAMED_LIKE_TIME, name)
+    if not len(values):
+        return None
+    if identifiers.is_date(values):
+        return Kind.DATE
+    if identifiers.is_time_index(values, groups[seen] if groups.any() else None):
+        return Kind.NAMED if named else Kind.COUNT
+    return Kind.NAMED if named and len(values) >= identifiers.LEAST_ROWS and identifiers.is_distinct(values) else None
+
+
+def _indexes(table: Any) -> Iterator[tuple[str, str, np.ndarray]]:
     """Of a pandas table. One of numbers needs a name, since rightly sorting a table leaves its row numbers shuffled."""
     index: Any = getattr(table, "index", None)
-    found = {}
     for level in map(index.get_level_values, range(index.nlevels)) if hasattr(index, "nlevels") else ():
         named = level.name is not None and not identifiers.named_like_an_id(str(level.name))
         if named or level.dtype.kind not in "fiu":
-            found[f"the index {level.name!r}" if named else "the index"] = level.to_numpy()
-    return found
+            yield f"the index {level.name!r}" if named else "the index", str(level.name), level.to_numpy()
 
 
 def _date_readings(cells: np.ndarray) -> list[np.ndarray]:
@@ -97,7 +115,7 @@ def _date_readings(cells: np.ndarray) -> list[np.ndarray]:
 
 
 def _formats(cell: str) -> list[str]:
-    """With the day first, and with the month first."""
+    """Those that the cell may have, such as with the day first and with the month first."""
     from pandas.tseries.api import guess_datetime_format
 
     if re.match(r"\d{4}-\d\d", cell):
@@ -107,7 +125,15 @@ def _formats(cell: str) -> list[str]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it warns when the day cannot be where it was asked to look
         found = [guess_datetime_format(longer, dayfirst=first) for first in (False, not cell[:4].isdecimal())]
-    return [each.replace("%Y", "%y") if shortened else each for each in dict.fromkeys(found) if each]
+    found = [each.replace("%Y", "%y") if shortened else each for each in found if each and "%y" in each.lower()]
+    return list(dict.fromkeys([*found, *(each for each in _FORMATS if _parses(cell, each))]))
+
+
+def _parses(cell: str, pattern: str) -> bool:
+    try:
+        return bool(datetime.datetime.strptime(cell, pattern))
+    except ValueError:
+        return False
 
 
 def _as_floats(times: Any) -> np.ndarray:

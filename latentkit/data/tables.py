@@ -263,7 +263,9 @@ class TableSource(Source):
             return values if values.dtype.kind in "fiu" else series.cast(nw.Float64).to_numpy()
         if series.dtype.is_numeric() or series.dtype == nw.Boolean:
             return series.cast(nw.Float64).to_numpy()
-        cells = [None if null else cell for cell, null in zip(series.to_list(), series.is_null(), strict=True)]
+        cells: list[Any] = [
+            None if null else cell for cell, null in zip(series.to_list(), series.is_null(), strict=True)
+        ]
         if codes := self.notes.codes.get(name.casefold()):
             cells = [codes.get(str(cell), cell) for cell in cells]
         if (fault := self.notes.faults.get(name.casefold())) and fault[0] in cells:

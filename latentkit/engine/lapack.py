@@ -2,7 +2,9 @@
 
 Those versions hand the matrices of a large batch to XLA's thread pool and block until they are done, often from a
 thread of that same pool. With a call on every core, every thread can end up waiting. A single matrix is factorised in
-place, so large batches become loops. This file can go once the oldest supported JAX is 0.11.1.
+place, so large batches become loops. A user's own rules for derivatives are traced too late to be reached.
+
+This file can go once the oldest supported JAX is 0.11.1.
 """
 
 import math

@@ -12,9 +12,9 @@ from matplotlib.lines import Line2D
 from latentkit.data.dataset import Dataset
 from latentkit.data.tables import Frame
 from latentkit.engine.contract import Discrete
+from latentkit.experiment.contents import fit_name
 from latentkit.experiment.plan import Plan, Trial
 from latentkit.experiment.results import SOUND, Run
-from latentkit.experiment.store import fit_path
 from latentkit.plots import canvas, clusters, fits, rankings
 from latentkit.plots.view import View
 from latentkit.result import Fit
@@ -103,7 +103,7 @@ class Pictures:
             draws.append(partial(draw, title="The truth", data=data, labels=data.gather(truth)))
         for number, view in views.items():
             row, data = self.table.loc[number], view.data if view else self._data(number).glimpse(False)
-            labels = view.labels if view else data.gather(np.load(fit_path(self.run.folder, number, ".npy")))
+            labels = view.labels if view else data.gather(np.load(self.run.folder / fit_name(number, ".npy")))
             title = row["model"] + (f", ARI {row['ari']:.2f}" if pd.notna(row.get("ari")) else "")
             draws.append(partial(draw, title=title, data=data, labels=labels))
         return draws

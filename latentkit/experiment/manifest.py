@@ -50,8 +50,7 @@ def describe(plan: Plan) -> Manifest:
         "finished": False,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "n_fits": plan.size,
-        "files": {},  # the SHA-256 of each that the run has written, apart from the fits
-        "fits": None,  # the same for those, once the run has ended
+        "files": {},  # the SHA-256 of each that the run has written
         "seeds": config.seeds,
         "config_sha256": fingerprint(settings(config.written())),
         "data": {name: supply.record(config.seeds) for name, supply in data},

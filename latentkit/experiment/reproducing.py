@@ -14,14 +14,13 @@ import numpy as np
 import pandas as pd
 
 from latentkit.experiment import manifest
-from latentkit.experiment.contents import MODEL, PREDICTIONS, REPORT, written_files
+from latentkit.experiment.contents import MODEL, PREDICTIONS, REPORT, RunFolder, fit_name, fit_names
 from latentkit.experiment.folder import claimed
 from latentkit.experiment.loading import load
 from latentkit.experiment.parts import digest
 from latentkit.experiment.plan import Plan
 from latentkit.experiment.results import Run, open_run
 from latentkit.experiment.running import complete
-from latentkit.experiment.store import FITS, fit_path, stored_fits
 from latentkit.saving import facts
 from latentkit.saving import load as load_fit
 
@@ -124,10 +123,9 @@ def _close(was: Any, now: Any, limit: float, least: float) -> bool:
 
 def _of_fits(old: Run, new: Run, tolerance: float) -> Iterator[str]:
     """Each estimate is measured against its own largest entry."""
-    for path in stored_fits(new.folder, new.manifest["n_fits"]):
-        name = f"{FITS}/{path.name}"
+    for name in fit_names(new.folder, new.manifest["n_fits"]):
         try:
-            before, after = _arrays(old.folder / name), _arrays(path)
+            before, after = _arrays(old.folder / name), _arrays(new.folder / name)
         except Exception as error:
             yield f"{name} cannot be read: {error}"
             continue
@@ -142,11 +140,7 @@ def _of_fits(old: Run, new: Run, tolerance: float) -> Iterator[str]:
 def _of_choice(run: Run, plan: Plan) -> Iterator[str]:
     """What `latentkit fit` adds must follow from the run's best fit."""
     model, predictions, supply = run.folder / MODEL, run.folder / PREDICTIONS, plan.supplies[0]
-    if not (
-        MODEL in written_files(run.folder, run.manifest)
-        and model.exists()
-        and fit_path(run.folder, run.table.index[0]).exists()
-    ):
+    if not (RunFolder(run.folder, run.manifest).has(MODEL) and (run.folder / fit_name(run.table.index[0])).exists()):
         return
     try:
         best, chosen = run.fit(run.table.index[0]), load_fit(model)

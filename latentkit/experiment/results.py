@@ -13,9 +13,8 @@ import pandas as pd
 from latentkit.checks import counted
 from latentkit.data.tables import Frame
 from latentkit.experiment import manifest
-from latentkit.experiment.contents import HISTORIES, REPORT, RESULTS, TIMINGS
+from latentkit.experiment.contents import HISTORIES, REPORT, RESULTS, TIMINGS, fit_name
 from latentkit.experiment.manifest import CONFIG, Manifest
-from latentkit.experiment.store import fit_path
 from latentkit.result import Fit
 from latentkit.saving import load
 from latentkit.selection.criteria import CRITERIA, PENALISED, title_of
@@ -93,7 +92,7 @@ class Run:
         """The fit with that number in `table`. Where it has a plug-in, pass the model, as to `load`."""
         if number not in self.table.index or self.table["status"][number] in ("done", "failed"):
             raise ValueError(f"The run has no model {number!r}: no such row, or a baseline, or a fit that failed.")
-        return load(fit_path(self.folder, number), model=model)
+        return load(self.folder / fit_name(number), model=model)
 
     def __repr__(self) -> str:
         return as_text(self.summary())

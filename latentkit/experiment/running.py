@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from latentkit import remote
-from latentkit.experiment.contents import HISTORIES, MODEL, PREDICTIONS, REPORT, RESULTS
-from latentkit.experiment.folder import RunFolder, claimed
+from latentkit.experiment.contents import HISTORIES, MODEL, PREDICTIONS, REPORT, RESULTS, RunFolder
+from latentkit.experiment.folder import claimed
 from latentkit.experiment.plan import Plan, Trial
 from latentkit.experiment.results import Run, result_tables
 from latentkit.experiment.store import Store
@@ -40,7 +40,7 @@ def run(
     folder = Path("runs", file.stem if file else "experiment") if out is None else Path(out)
     with claimed(folder, plan, overwrite, [REPORT] * report, file) as place:
         done = complete(plan, place, report, progress)
-        if place.path != folder and (done.table["status"] == "failed").all():
+        if overwrite and place.path != folder and (done.table["status"] == "failed").all():
             raise ValueError(f"Every fit failed, so the run in {folder} is kept. {done.table['reason'].iloc[0]}")
     return Run(folder)
 
@@ -53,7 +53,7 @@ def choose(plan: Plan, out: Path | None, overwrite: bool) -> Selection:
             return Work(plan, trial, Store()).select(progress).vetted()
     plan.check()
     with claimed(out, plan, overwrite, [REPORT, PREDICTIONS, MODEL]) as place:
-        work = Work(plan, trial, Store(place.path))
+        work = Work(plan, trial, Store(place))
         with Progress(None) as progress:
             choice = work.select(progress).vetted()
         work.store.record(_trial_key(trial), lambda: work.rows(choice))
@@ -67,7 +67,7 @@ def choose(plan: Plan, out: Path | None, overwrite: bool) -> Selection:
 def complete(plan: Plan, place: RunFolder, report: bool, progress: bool | None) -> Run:
     """Do what the folder lacks."""
     if not place.manifest["finished"] or not all(map(place.has, (RESULTS, HISTORIES))):
-        for name, table in result_tables(_rows(plan, Store(place.path), progress), plan.config.criteria[0]).items():
+        for name, table in result_tables(_rows(plan, Store(place), progress), plan.config.criteria[0]).items():
             place.add(name, partial(write_csv, table))
         place.record(finished=True)
     done = Run(place.path)

@@ -170,7 +170,7 @@ class LatentModel(Estimator):
             model = type(model)(**model.arguments() | {"n_components": self.n_components})
         weights = options.pop("weights", None)
         weights = weights if sample_weight is None else sample_weight
-        if options.get("tol"):
+        if options.get("tol") and not isinstance(sample_weight, str):
             options["tol"] *= mean_weight(sample_weight)
         self._show(estimates_=self._fit(model, self._rows(X, True), weights, **options))
         return self

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils import check_array
+from sklearn.utils.validation import check_is_fitted
 
 import latentkit as lk
 from latentkit.models.components import TooFewRowsError
@@ -21,6 +22,7 @@ class _Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, 
     @property
     def cluster_centers_(self) -> np.ndarray:
         """Centres that are assigned here are used from then on."""
+        check_is_fitted(self)
         return self.fit_.estimates["means"]
 
     @cluster_centers_.setter

@@ -1,5 +1,6 @@
 """The one way over a source's parts, wherever they are."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from latentkit.checks import OutsideError
 from latentkit.streams import readers
 from latentkit.streams.pieces import Piece, Span, assembled, with_keywords
 from latentkit.threads import N_THREADS, parallel_map, stop_if_cancelled
@@ -38,6 +40,10 @@ class Parts(ABC):
     @abstractmethod
     def joined(self, job: Job[np.ndarray]) -> Any:
         """The results end to end, as the kind of array that suits the source."""
+
+    def reread(self) -> "Parts":
+        """For the passes after those that found the data sound."""
+        return self
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]: ...
@@ -97,14 +103,31 @@ class Local(Parts):
     def made(self, job: Job[Any]) -> Parts:
         return Local(self.read, lambda number, part: job(number, self.make(number, part)))
 
+    def reread(self) -> Parts:
+        def read() -> Iterator[Any]:
+            with _read_before():
+                yield from self.read()
+
+        return Local(read, _read_before()(self.make))
+
     def joined(self, job: Job[np.ndarray]) -> np.ndarray:
         if (results := self.fold(lambda *pair: [job(*pair)], list.__iadd__)) is None:
             raise ValueError("The data is empty.")
         return np.concatenate(results)
 
 
-class DataChangedError(ValueError, OSError):
+class DataChangedError(ValueError, OutsideError):
     """It is bad input, and also a fault of the source and not of the model that met it."""
+
+
+@contextlib.contextmanager
+def _read_before() -> Iterator[None]:
+    try:
+        yield
+    except DataChangedError:
+        raise
+    except (ValueError, OSError) as error:
+        raise DataChangedError(f"The data changed between passes, or can no longer be read. {error}") from error
 
 
 def changed(name: str) -> DataChangedError:

@@ -69,8 +69,8 @@ class Files:
                 return
         first = 1
         for table in file.tables(CELLS, self.columns):
-            announce(self.path, [phrase for phrase in file.assumed if phrase not in self.assumed])
-            self.assumed.update(dict.fromkeys(file.assumed))
+            announce(self.path, [phrase for phrase in file.notation.assumed if phrase not in self.assumed])
+            self.assumed.update(dict.fromkeys(file.notation.assumed))
             yield Piece(name, respelled(table, self.spellings).reset_index(drop=True), {}, first)
             first += len(table)
 

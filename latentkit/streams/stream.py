@@ -118,7 +118,7 @@ class Stream:
     """Every pass over it confirms that it reads what the first one did."""
 
     def __init__(self, parts: Parts, facts: Facts, share: float) -> None:
-        self.parts, self.census, self.share = parts, facts.census, share
+        self.parts, self.census, self.share = parts.reread(), facts.census, share
         self.marks = dict(sorted(facts.marks.items()))
         self.stand_ins = [facts.drawn[i] for i in np.argsort(list(facts.marks))]  # each part's rows in the sample
         self.offsets = np.cumsum([0, *(rows for _, rows, _ in self.marks.values())])
@@ -174,7 +174,7 @@ def chosen_columns(data: Any, columns: Any, given: Given, model: Model) -> tuple
     own = {name: values for name, values in without_lazy(keywords).items() if not by_row(values)}
     columns = source_of(first._replace(keywords=own | first.keywords), columns).columns
     if isinstance(data, Files) and (model.units is Units.SEQUENCES or model.lags):
-        names += [name for name, column in first.data.items() if may_tell_time(column.to_numpy())]
+        names += [name for name, column in first.data.items() if may_tell_time(name, column.to_numpy())]
     return columns, [*(columns or ()), *names], first
 
 

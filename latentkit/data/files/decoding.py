@@ -10,7 +10,7 @@ from typing import IO, Any
 
 COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # A table has little text to go by, and with more to choose from the guesses for Western European files get worse.
-LIKELY = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
+LIKELY = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "cp932", "gb18030"]
 
 
 def opened(path: Path, mode: str, encoding: str | None = None) -> IO[Any]:

@@ -103,7 +103,9 @@ class _DelimitedFile:
         decimal, doubtful = self._decimal_mark()
         names = self.names if options.n_header_rows else map(str, columns)
         text = [j for j, name in enumerate(names) if name.casefold() in options.text_columns]
-        marks: Any = {j: ["", *options.further_marks] if j in text else options.marks for j in columns}
+        marks: Any = [] if verbatim else options.marks
+        if text and not verbatim:
+            marks = {j: ["", *options.further_marks] if j in text else options.marks for j in columns}
         return {
             "sep": r"\s+" if self.delimiter == " " else self.delimiter,
             "skipinitialspace": any(f"{self.delimiter} " in line for line in self.dialect.lines),
@@ -115,27 +117,31 @@ class _DelimitedFile:
             "index_col": False,
             "decimal": decimal,
             "keep_default_na": False,
-            "na_values": [] if verbatim else marks if text else options.marks,
+            "na_values": marks,
             "dtype": str if verbatim else dict.fromkeys([*text, *doubtful], str) or None,
         }
 
     def _decimal_mark(self) -> tuple[str, list[int]]:
         """The mark for pandas, and the columns with cells such as 1.234 that it should leave alone."""
-        head, notation, doubtful = self.dialect.head, self.notation, []
+        head, notation, doubtful = self.dialect.head, self.notation, {}
         rows = head.rows[self.dialect.position + self.options.n_header_rows :]
         for j, column in enumerate(itertools.zip_longest(*rows, fillvalue="")):
+            if notation.shown and j >= len(head.columns):  # the first columns of a wide table are enough
+                break
             if j >= len(head.columns) or j in head.numeric:
                 needs, in_doubt = numerals.evidence(column)
                 notation.shown |= needs if len(needs) == 1 else set()
-                doubtful += [j] if in_doubt else []
-            if notation.shown and j >= len(head.columns):  # the first columns of a wide table are enough
-                break
-        notation.semicolons = self.delimiter == ";"
-        if notation.decimal == "," != self.delimiter:
-            notation.assume_decimal_commas()
-            return ",", []
-        clear = notation.decimal == "." or not (notation.semicolons or notation.shown or notation.decimal)
-        return ".", [] if clear else doubtful
+                doubtful |= {j: column} if in_doubt else {}
+        # Semicolons go with decimal commas, so a point that comes later should be looked at.
+        likely = notation.decimal or ("," if self.delimiter == ";" and not notation.shown else ".")
+        mark = "." if likely == self.delimiter else likely
+        notation.delimiter, notation.parsed_with = self.delimiter, mark
+        if notation.decimal == mark:
+            return mark, []
+        if notation.decimal or notation.shown or mark == ",":
+            return mark, list(doubtful)
+        # Nothing speaks against decimal points, unless a column also has numbers without one.
+        return mark, [j for j, column in doubtful.items() if any(re.fullmatch(r"-?\d{3}", cell) for cell in column)]
 
     def _next(self, tables: Iterator[Frame]) -> Frame:
         try:
@@ -210,7 +216,7 @@ class _DelimitedFile:
             return False
         numeric = [j for j in table if table[j].dtype.kind in "iuf"]
         found = [row[j].strip() for row in rows for j in numeric if row[j].strip() not in self.options.marks]
-        return all(map(numerals.is_number, found)) and bool(found or width > 2 or not numeric)
+        return 2 * sum(map(numerals.is_number, found)) >= len(found) if found else width > 2 or not numeric
 
     def _stray_quote(self, what: str) -> ValueError:
         return ValueError(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from latentkit.checks import counted
 from latentkit.data.files.header import Head, Row, is_comment
@@ -43,6 +44,14 @@ def first_lines(file: Iterable[str]) -> list[str]:
     return lines
 
 
+class Merit(NamedTuple):
+    """Of a delimiter. The likeliest has the greatest, compared in this order."""
+
+    names_every_column: bool
+    share_of_numeric_columns: float
+    share_of_even_lines: float
+
+
 class Dialect:
     """The first lines as one delimiter splits them. `start` is the count of the file's lines above them."""
 
@@ -76,8 +85,12 @@ class Dialect:
             return None
         regular = all(len(row) == width for row in below[:-1]) and any(row[-1] for row in below)
         # Without quotation marks, a comma or a semicolon too many is more likely a fault.
-        usual = self.delimiter in " \t" or self.lines[self.ends[position + 1]].startswith('"')
-        return shifted if regular and usual and len({row[0] for row in below}) == len(below) else None
+        usual = self.delimiter in " \t" or self._quoted(position + 1)
+        names = {row[0] for row in below if not re.fullmatch(r"-?\d*[.,]\d+", row[0]) or self._quoted(position + 1)}
+        return shifted if regular and usual and len(names) == len(below) else None
+
+    def _quoted(self, row: int) -> bool:
+        return self.lines[self.ends[row]].startswith('"')
 
     @property
     def named(self) -> bool:
@@ -108,18 +121,18 @@ class Dialect:
         return self.start + self.ends[header[-1] + 1 if header else self.position]
 
     @cached_property
-    def merit(self) -> tuple[bool, float, float] | None:
-        """Higher for a likelier delimiter, and None for one that does not split the lines into a table."""
+    def merit(self) -> Merit | None:
+        """None if the delimiter does not split the lines into a table."""
         head = self.head
         rows = [row for row in head.rows[self.position :] if any(row)]
         if head.width < 2 or not rows or abs(len(self.names) - head.width) > 1:
             return None
         even = sum(len(row) == head.width for row in rows[1:]) / max(len(rows) - 1, 1)
-        unquoted_words = not head.numeric and not self.lines[self.ends[self.position]].startswith('"')
-        if even < EVEN or (self.delimiter == " " and unquoted_words and len(head.labelled) < head.width):
+        # Words with spaces between them are more likely one column, such as "strongly agree", unless they are many.
+        many_labels = len(head.labelled) == len(self.names) == head.width > 2
+        if even < EVEN or (self.delimiter == " " and not (head.numeric or self._quoted(self.position) or many_labels)):
             return None
-        fits = self.named and len(self.names) >= len(head.used)
-        return fits, len(head.numeric) / max(len(head.used), 1), even
+        return Merit(self.named and len(self.names) >= len(head.used), len(head.numeric) / max(len(head.used), 1), even)
 
 
 def dialect_of(path: Path, lines: list[str], options: ReadOptions, assume: Callable[[str], None]) -> Dialect:

@@ -1,7 +1,9 @@
 """Where a table begins among the first rows of a file or a sheet, below any title and comments."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 from latentkit.data.files.numerals import is_number
 
@@ -12,7 +14,16 @@ MOST_COLUMNS = 64  # that are looked at
 
 
 def is_comment(row: Row) -> bool:
-    return bool(row) and row[0].startswith(("#", "//")) and row[0] != "#N/A"
+    """A spreadsheet's errors, such as #N/A and #DIV/0!, are not."""
+    return bool(row) and row[0].startswith(("#", "//")) and not re.match(r"#N/A|#[A-Z/0]+[!?]", row[0])
+
+
+def are_years(cells: Row) -> bool:
+    """Whether three or more cells count years evenly, as they do in the header of a wide table and in no other row."""
+    if len(cells) < 3 or not all(re.fullmatch(r"(1[89]|20)\d\d", cell) for cell in cells):
+        return False
+    steps = {int(later) - int(earlier) for earlier, later in pairwise(cells)}
+    return len(steps) == 1 and steps != {0}
 
 
 class Head:
@@ -38,28 +49,26 @@ class Head:
         above = [i for i in filled if i < first_data]
         if named and (found := self._names_among(above)) is not None:
             return found
-        if named and above and is_comment(last := self.rows[above[-1]]) and self._spans(last[last[0] == "#" :], last):
-            first_data = above.pop()  # the names stand in the last comment, as NumPy writes them
-        others = (i for i in above if not (is_comment(self.rows[i]) or self._is_title(self.rows[i])))
+        if named and above and self._is_commented_header(self.rows[above[-1]]):
+            first_data = above.pop()
+        others = (i for i in above if not (is_comment(self.rows[i]) or self._is_title(i, first_data, named)))
         position = next(others, first_data)
-        return position if position < len(self.rows) else filled[0] if filled else 0
+        return position if position < len(self.rows) else min(filled, default=0)
 
     def is_data(self, i: int) -> bool:
-        """Whether the row has numbers where the table has them or, in a table of labels, a label of its column."""
+        """Whether the row has numbers where the table has them or, if it has no cell there, a label of its column."""
         row = self.rows[i]
-        if is_comment(row) and (row[0] == "#" or row[0].startswith("# ") or not self._spans(row)):
+        if not self._spans(row) or row[0] == "#" or row[0].startswith("# "):
             return False
-        if not self.numeric:
-            below = self.rows[i + 1 :]
-            recurs = (any(other[j : j + 1] == row[j : j + 1] for other in below) for j in self._filled(row))
-            return self._spans(row) and any(recurs)
-        cells = [row[j] for j in self._filled(row) if j in self.numeric]
-        return self._spans(row) and 2 * sum(map(is_number, cells)) > len(cells)
+        if cells := self._among_numbers(row):
+            return 2 * sum(map(is_number, cells)) > len(cells) and not are_years(cells)
+        below = self.rows[i + 1 :]
+        return any(other[j : j + 1] == row[j : j + 1] for j in self._filled(row) for other in below)
 
     def _names_among(self, above: list[int]) -> int | None:
         """The first row that could name the columns, or a later one that a blank row sets apart from the title."""
         found = [i for i in above if self._could_name(self.rows[i])]
-        set_apart = [i for i in found if i and not any(self.rows[i - 1])]
+        set_apart = list(filter(self._is_set_apart, found))
         if not found:
             return None
         position = set_apart[-1] if self.numeric and set_apart else found[0]
@@ -71,22 +80,44 @@ class Head:
         return above[0]
 
     def _could_name(self, row: Row) -> bool:
-        filled = self._filled(row)
+        filled, among_numbers = self._filled(row), self._among_numbers(row)
         if is_comment(row) or not self._spans(row) or 2 * len(filled) <= len(self.used):
             return False
-        distinct = len({row[j] for j in filled}) >= min(2, len(filled))
-        return distinct and not any(is_number(row[j]) for j in filled if j in self.numeric)
+        if self.numeric and not (
+            are_years(among_numbers) or (among_numbers and not any(map(is_number, among_numbers)))
+        ):
+            return False
+        return len({row[j] for j in filled}) >= min(2, len(filled))
 
-    def _is_title(self, row: Row) -> bool:
-        return bool(self.numeric) and len(row) == 1 < len(self.used) and not is_number(row[0])
+    def _is_set_apart(self, i: int) -> bool:
+        """Whether a row of distinct names follows a blank one, in a file that is not simply double-spaced."""
+        names = [cell for cell in self.rows[i] if cell]
+        spaced = not any(map(any, self.rows[i + 1 : i + 4 : 2]))
+        return i > 0 and not any(self.rows[i - 1]) and not spaced and len(set(names)) == len(names)
+
+    def _is_commented_header(self, row: Row) -> bool:
+        """NumPy writes the names as the last comment. If spaces separate them, the # is a cell of its own."""
+        return is_comment(row) and (self._spans(row) or (row[0] == "#" and self._spans(row[1:])))
+
+    def _is_title(self, i: int, first_data: int, named: bool) -> bool:
+        """For a table with no row of names. A title is a single cell or, if a blank row comes after it, a few."""
+        row = self.rows[i]
+        if not self.numeric or _mostly_numbers(row):
+            return False
+        few = named and 2 * sum(map(bool, row)) <= len(self.used) and not all(map(any, self.rows[i:first_data]))
+        return few or len(row) == 1 < len(self.used)
+
+    def _among_numbers(self, row: Row) -> list[str]:
+        """Its cells in the columns of numbers, unless they are missing."""
+        return [row[j] for j in self._filled(row) if j in self.numeric]
 
     def _filled(self, row: Row) -> list[int]:
         return [j for j in self.used if j < len(row) and row[j] not in self.missing]
 
-    def _spans(self, *versions: Row) -> bool:
-        """Whether any version of a row has the table's width, but for empty cells at its end or the table's."""
-        needed = self.width - (not any(row[-1] for row in self.body))
-        return any(len(row) >= needed and not any(row[self.width :]) for row in versions)
+    def _spans(self, row: Row) -> bool:
+        """Whether a row has the table's width, but for empty cells at its end or the table's."""
+        needed = self.width - (not any(other[-1] for other in self.body))
+        return len(row) >= max(needed, 1) and not any(row[self.width :])
 
 
 def _mostly_numbers(row: Row) -> bool:

@@ -1,65 +1,19 @@
-"""Columns that a parser took for text: spaces, marks for missing values, and numbers in other notations."""
+"""How a file writes its numbers: its decimal mark, its thousands, its signs and its marks for missing values."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from latentkit.data.files import numerals
+from latentkit.data.files.cells import TextColumn, may_hold_numbers
 from latentkit.data.files.options import ReadOptions
-from latentkit.data.summary import SAMPLE, spread
-from latentkit.data.tables import NOT_A_NUMBER, WHICH_COMMA, Frame, is_nested
+from latentkit.data.summary import SAMPLE
+from latentkit.data.tables import NOT_A_NUMBER, WHICH_COMMA, Frame
 
-NO_NUMBER = ("na", "n/a", "nan", "none", "null")  # in any case, but only among numbers: elsewhere "None" is a label
-TRUTH_VALUES = {"true": "1", "false": "0"}
-
-
-def as_text(column: Frame, marks: Sequence[str]) -> Frame:
-    """Without the .0 that a writer adds to whole numbers if one of them is missing."""
-    codes, cells = pd.factorize(column)
-    texts = pd.Series(cells).astype(str).str.strip().str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
-    return _expanded(texts.mask(texts.isin(["", *marks])), codes)
-
-
-def _expanded(cells: Frame, codes: np.ndarray) -> Any:
-    return pd.api.extensions.take(cells.array, codes, allow_fill=True)
-
-
-class _TextColumn:
-    """The distinct cells of a column, and which of them are numbers under each decimal mark."""
-
-    def __init__(self, column: Frame, options: ReadOptions) -> None:
-        self.codes, distinct = pd.factorize(column)
-        cells = pd.Series(distinct)
-        text = cells.astype(str).str.strip().str.replace(r'^"(.*)"$', r"\1", regex=True)
-        self.text = text = text.mask(text.isin(options.marks))
-        for typeset, typed in numerals.TYPESET.items():
-            text = text.str.replace(typeset, typed)
-        bare = text.str.replace(numerals.SIGN_AT_AN_END, r"\1\2", regex=True)
-        self.signed = (bare != text) & text.notna()
-        if self.signed.any():
-            bare = bare.mask(self.signed, bare.str.replace(numerals.IN_BRACKETS, r"-\1", regex=True))
-        lower = text.str.lower()
-        self.truth_values = lower.isin(list(TRUTH_VALUES))
-        self.bare = bare.mask(self.truth_values, lower[self.truth_values].map(TRUTH_VALUES))
-        # The numbers of a spreadsheet are not in any notation.
-        self.written = cells.map(lambda cell: isinstance(cell, str)) if cells.dtype == object else text.notna()
-        self.fits = {
-            mark: self.written & self.bare.str.fullmatch(numerals.number_pattern(mark, options.thousands))
-            for mark in ".,"
-        }
-        self.plain = self.bare.str.fullmatch(numerals.PLAIN)
-        self.numbers = self.fits["."] | self.fits[","] | self.plain
-        self.words = text.notna() & ~self.numbers & ~lower.isin(NO_NUMBER)
-        self.numeric = bool(self.numbers.any() and not self.words.any())
-        self.doubtful = self.fits["."] & self.fits[","] & self.bare.str.contains("[.,]")
-        self.needing = {mark: self.fits[mark] & ~self.fits[other] for mark, other in numerals.OTHER_MARK.items()}
-        self.needs = {mark for mark, cells in self.needing.items() if cells.any()}
-
-    def first(self, chosen: Frame) -> str:
-        return self.text[chosen].iloc[0]
+BEFORE_A_POINT = "^[-+( ]*[$\u00a3\u00a5]"  # where amounts begin with these signs, the point is the decimal mark
 
 
 class _StaysText(Exception):
@@ -67,15 +21,21 @@ class _StaysText(Exception):
 
 
 class Notation:
-    """How one file writes its numbers. What a column or a piece of the file shows is kept for the others."""
+    """What one column, one piece of a file or one file of a folder shows is kept for the others."""
 
-    def __init__(self, options: ReadOptions, assume: Callable[[str], None]) -> None:
-        self.options, self.assume = options, assume
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+        self.assumed: list[str] = []  # phrases, about the layout too
         self.shown: set[str] = set()  # the decimal marks that some column needs
-        self.semicolons = False  # between the fields, as is usual where the point marks thousands
-        self.signs: dict[str, str] = {}  # of the columns that have one
-        self.decimals: dict[str, str] = {}  # of the columns that have shown theirs
-        self.faults: dict[str, list[str]] = {}  # as `Notes` has them
+        self.delimiter: str | None = None  # of the text that is being read
+        self.parsed_with: str | None = None  # the decimal mark that its parser was given
+        self.signs: dict[str, str] = {}  # of each column of numbers so far; "" for none
+        self.decimals: dict[str, str] = {}  # of each column that has had a fraction
+        self.faults: dict[str, list[str]] = {}  # of the latest table, as `Notes` has them
+
+    def assume(self, phrase: str) -> None:
+        if phrase not in self.assumed:
+            self.assumed.append(phrase)
 
     @property
     def decimal(self) -> str | None:
@@ -84,25 +44,23 @@ class Notation:
 
     def tidied(self, table: Frame, names: Sequence[str]) -> Frame:
         """Those columns as numbers wherever every cell is one, and without the marks for missing values."""
-        for name in names:
-            if isinstance(table[name].dtype, pd.CategoricalDtype):
-                table[name] = self._without_marked_categories(table[name])
-        columns = {name: _TextColumn(table[name], self.options) for name in names if _may_change(table[name])}
+        dtypes, self.faults = dict(table.dtypes), {}
+        texts = [name for name in names if dtypes[name].kind == "O" and may_hold_numbers(table[name])]
+        columns = {name: TextColumn(table[name], self.options) for name in texts}
         for column in columns.values():
             self.shown |= column.needs if column.numeric and len(column.needs) == 1 else set()
-        self.faults = {}
-        for name, column in columns.items():
-            try:
-                cells = self._converted(column, name)
-            except _StaysText as fault:
-                cells, self.faults[name.casefold()] = column.text, list(fault.args)
-            table[name] = _expanded(cells, column.codes)
-        marks = self._numeric_marks()
         for name in names:
-            kind = table[name].dtype.kind
-            if kind == "b":
+            if name in columns:
+                table[name] = columns[name].in_every_row(self._converted_if_clear(columns[name], name))
+            elif isinstance(dtypes[name], pd.CategoricalDtype):
+                table[name] = self._without_marked_categories(table[name])
+            elif self.parsed_with and dtypes[name].kind in "iuf":
+                self._check_parsed(table[name].to_numpy()[:SAMPLE], name, self.parsed_with)
+        marks = self._numeric_marks()
+        for name, dtype in table.dtypes.items():
+            if dtype.kind == "b":
                 self.assume("True and False count as 1 and 0")
-            elif marks.size and kind in "iuf":
+            elif marks.size and dtype.kind in "iuf":
                 table[name] = table[name].mask(_marked(table[name], marks))
         return table
 
@@ -125,7 +83,44 @@ class Notation:
         marked = categories.astype(str).str.strip().isin(["", *self.options.further_marks])
         return column.cat.remove_categories(categories[marked])
 
-    def _converted(self, column: _TextColumn, name: str) -> Frame:
+    def _check_parsed(self, values: np.ndarray, name: str, mark: str) -> None:
+        """The parser's plain numbers must agree with what the rest of the data has shown."""
+        values = values[np.isfinite(values) & (values != 0)]
+        if len(values):
+            self._keep_sign(name, "")
+        if (values % 1).any():
+            as_thousands = (np.abs(values) >= 1).all() and (np.abs(values) < 1000).all()
+            as_thousands = as_thousands and np.allclose(values, values.round(3), rtol=1e-12, atol=0)
+            if mark == "." and self.shown == {","} and as_thousands and self.options.decimal_mark is None:
+                raise _ambiguous(name, f"{values[values % 1 != 0][0]:.3f}")
+            self._keep_decimal(name, mark)
+
+    def _keep_decimal(self, name: str, mark: str) -> None:
+        if self.options.decimal_mark is None:
+            if self.decimals.setdefault(name, mark) != mark:
+                raise ValueError(
+                    f"Column {name!r} has the decimal mark {self.decimals[name]!r} in one part of the data and "
+                    f"{mark!r} in a later one, so it is not clear how either is meant. Give the decimal mark."
+                )
+            if mark == ",":
+                self.assume("the comma is the decimal mark")
+
+    def _keep_sign(self, name: str, sign: str) -> None:
+        """An amount without a sign is in the same currency, but 0.5 beside 12% is unclear."""
+        both = {earlier := self.signs.get(name, sign), sign}
+        if len(both) > 1 and ("%" in both or "" not in both):
+            found = " in one part of the data and ".join(each or "no sign" for each in (earlier, sign))
+            raise ValueError(f"Column {name!r} has {found} in a later one. Convert them all to one unit.")
+        self.signs[name] = sign or earlier
+
+    def _converted_if_clear(self, column: TextColumn, name: str) -> Frame:
+        try:
+            return self._converted(column, name)
+        except _StaysText as fault:
+            self.faults[name.casefold()] = list(fault.args)
+            return column.text
+
+    def _converted(self, column: TextColumn, name: str) -> Frame:
         if not column.numeric:
             if column.numbers.sum() > column.words.sum():
                 raise _StaysText(column.first(column.words), NOT_A_NUMBER)
@@ -133,27 +128,23 @@ class Notation:
         if column.truth_values[column.numbers].all():
             truth = (column.bare == "1").astype("boolean").where(column.numbers)
             return truth if truth.hasnans or (column.codes < 0).any() else truth.astype(bool)
-        mark = self._decimal_of(column, name)
-        self._drop_sign(column, name)
+        mark, sign = self._decimal_of(column, name), self._sign_of(column)
+        self._keep_sign(name, sign)
+        if sign:
+            self.assume(f"a number with {sign} is read without that sign")
         fits, plain = column.fits[mark], column.bare
         for grouping in [numerals.OTHER_MARK[mark], " ", "'"]:
             if (grouped := fits & plain.str.contains(grouping, regex=False)).any():
                 plain = plain.mask(grouped, plain.str.replace(grouping, ""))
                 if self.options.thousands is None:
                     self.assume(f"{grouping!r} marks thousands")
-        if column.needs == {mark}:
-            self.decimals[name] = mark
-        if mark == "," and (fits & plain.str.contains(",")).any():
-            plain = plain.str.replace(",", ".")
-            self.assume_decimal_commas()
+        if column.needs or column.doubtful.any():
+            self._keep_decimal(name, mark)
+        plain = plain.str.replace(",", ".")
         whole = column.numbers.all() and plain.str.fullmatch(r"-?\d{1,18}").all()
         return plain.astype(np.int64) if whole else plain.where(column.numbers).astype(float)
 
-    def assume_decimal_commas(self) -> None:
-        if self.options.decimal_mark is None:
-            self.assume("the comma is the decimal mark")
-
-    def _decimal_of(self, column: _TextColumn, name: str) -> str:
+    def _decimal_of(self, column: TextColumn, name: str) -> str:
         """The one that was given, or else that the column needs, or else that the other columns show."""
         if (given := self.options.decimal_mark) is not None:
             # Beside decimal commas 2.5 is clear, but it puts in doubt whether the point in 1.234 marks thousands.
@@ -164,54 +155,55 @@ class Notation:
             return given
         if len(column.needs) == 2:
             example = column.first(column.needing["."])
-            remedy = (
-                f"The column also holds {example!r}. Correct one of them or, if both are decimals, give decimal ','."
-            )
+            remedy = f"The column also holds {example!r}. Correct one or, if both are decimals, give decimal ','."
+            raise _StaysText(column.first(column.needing[","]), remedy)
+        if column.needs == {","} and self.delimiter == "," and "." in self.shown:
+            remedy = "Other columns have decimal points, so it may be a list. If it is a decimal, give decimal ','."
             raise _StaysText(column.first(column.needing[","]), remedy)
         if column.needs or not column.doubtful.any():
             return min(column.needs or ".")
-        if mark := self.decimals.get(name) or self.decimal:
-            return mark
-        if self.semicolons or self.shown or column.bare[column.doubtful].str.contains(",").any():
-            _refuse_doubtful_point(column, name)
-            raise _StaysText(column.first(column.doubtful), WHICH_COMMA)
-        return "."
+        return self._decimal_in_doubt(column, name)
 
-    def _drop_sign(self, column: _TextColumn, name: str) -> None:
-        """A column may have one sign. An amount without it is in the same currency, but 0.5 beside 12% is unclear."""
-        signs = column.text[column.signed].str.extract(f"({numerals.SIGN})", expand=False)
-        if len(signs):
-            sign = self.signs.setdefault(name, signs.iloc[0])
-            if (other := signs != sign).any():
-                remedy = f"Other cells of the column have {sign!r}. Convert them all to one unit."
-                raise _StaysText(column.first(other.index[other]), remedy)
-            self.assume(f"a number with {sign} is read without that sign")
+    def _decimal_in_doubt(self, column: TextColumn, name: str) -> str:
+        """For a column whose cells all make sense under either mark."""
+        points = column.bare[column.doubtful].str.contains(".", regex=False).all()
+        marks = {self.decimals.get(name), self.decimal} - {None}
+        # A point that marks thousands is too rare between commas to be believed for another column's sake.
+        if len(marks) == 1 and not (points and marks == {","} and self.delimiter in (",", None)):
+            return str(marks.pop())
+        if not self.shown and column.text[column.doubtful].str.contains(BEFORE_A_POINT).all():
+            return "."
+        grouped = column.signed.any() or column.bare.str.fullmatch(r"-?\d{3}").any()  # as 987 beside 1.234 suggests
+        if points and not (self.shown or self.delimiter == ";" or grouped):
+            return "."
+        _refuse_doubtful_point(column, name)
+        raise _StaysText(column.first(column.doubtful), WHICH_COMMA)
+
+    def _sign_of(self, column: TextColumn) -> str:
+        """The one that its cells have, or ""."""
+        if not column.signed.any():
+            return ""
+        sign = re.findall(numerals.SIGN, column.first(column.signed))[0]
+        if (other := column.signed & ~column.text.str.contains(sign, regex=False)).any():
+            raise _StaysText(column.first(other), f"Other cells have {sign!r}. Convert them all to one unit.")
         unsigned = column.numbers & ~column.signed & ~column.text.isin(["0", *self.options.further_marks])
-        if self.signs.get(name) == "%" and unsigned.any():
+        if sign == "%" and unsigned.any():
             remedy = f"Other cells of the column, such as {column.first(unsigned)!r}, lack the sign. Write them alike."
-            raise _StaysText(column.first(column.signed if len(signs) else unsigned), remedy)
+            raise _StaysText(column.first(column.signed), remedy)
+        return sign
 
 
-def _refuse_doubtful_point(column: _TextColumn, name: str) -> None:
+def _refuse_doubtful_point(column: TextColumn, name: str) -> None:
     """Left as text, such a cell would still pass for a number."""
     if (points := column.doubtful & column.bare.str.contains(".", regex=False)).any():
-        raise ValueError(
-            f"Column {name!r} holds {column.first(points)!r}, which is ambiguous. If the point marks thousands, give "
-            "thousands '.'; if it is the decimal mark, give decimal '.'."
-        )
+        raise _ambiguous(name, column.first(points))
 
 
-def _may_change(column: Frame) -> bool:
-    """A large column in which a sample shows only words is left alone."""
-    if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
-        return False
-    if len(column) > SAMPLE:
-        cells = [str(cell).lower() for cell in column.iloc[spread(len(column), SAMPLE)].dropna().unique()]
-        numeric = rf"[\W\d]|(?i:{numerals.SIGN}) ?\d|(?:{'|'.join([*NO_NUMBER, *TRUTH_VALUES])})$"
-        if cells and not any(re.match(numeric, cell) for cell in cells):
-            return False
-    kinds = ("string", "mixed", "mixed-integer", "boolean", "decimal")
-    return not is_nested(column) and pd.api.types.infer_dtype(column) in kinds
+def _ambiguous(name: str, cell: str) -> ValueError:
+    return ValueError(
+        f"Column {name!r} holds {cell!r}, which is ambiguous. If the point marks thousands, give thousands '.'; if it "
+        "is the decimal mark, give decimal '.'."
+    )
 
 
 def _marked(values: Frame, marks: np.ndarray) -> Any:

@@ -13,7 +13,8 @@ from typing import Any
 import pandas as pd
 
 from latentkit.data.files import binary, delimited, folders, rows, sheets, statistical
-from latentkit.data.files.notation import Notation, as_text
+from latentkit.data.files.cells import as_text
+from latentkit.data.files.notation import Notation
 from latentkit.data.files.options import ReadOptions
 from latentkit.data.files.totals import Totals
 from latentkit.data.notes import Notes
@@ -62,10 +63,7 @@ def read_table(
         text: columns that stay as they were written, such as ids like 007 or the label NA.
         keep_order: take the rows as the steps of a sequence in the order given, whatever their dates say.
     """
-    options = ReadOptions(
-        *(delimiter, decimal, thousands, missing, encoding, skip, footer, header, header_rows, quotes, sheet, text),
-        keep_order,
-    )
+    options = ReadOptions(**{name: value for name, value in locals().items() if name != "path"})
     files = table_files(Path(path), options)
     tables = [table for file in files for table in file.tables() if not table.empty]
     if not tables:
@@ -73,7 +71,7 @@ def read_table(
     if any(set(table) != set(tables[0]) for table in tables):
         raise ValueError(f"The files in {path} do not all have the same columns.")
     table = (pd.concat(tables) if len(tables) > 1 else tables[0]).reset_index(drop=True)
-    assumed = list(dict.fromkeys(phrase for file in files for phrase in file.assumed))
+    assumed = files[0].notation.assumed
     replace(Notes.of(tables[0]), assumed=assumed).attach(table)
     announce(path, assumed)
     return table
@@ -86,25 +84,26 @@ def announce(path: str | os.PathLike[str], assumed: Sequence[str]) -> None:
 
 def table_files(path: Path, options: ReadOptions) -> list["TableFile"]:
     """The file, or those of the folder."""
+    notation = Notation(options)
     if not path.is_dir():
-        return [TableFile(path, options)]
+        return [TableFile(path, notation)]
     paths = folders.table_files(path)
     partitions = pd.DataFrame(folders.partitions(path, paths), dtype="str")
     numbers = [name for name in partitions if name.casefold() not in options.text_columns]
-    partitions = Notation(ReadOptions(missing=options.missing), lambda _: None).tidied(partitions, numbers)
+    partitions = Notation(ReadOptions(missing=options.missing)).tidied(partitions, numbers)
     return [
-        TableFile(each, options, {name: partitions[name].array[i : i + 1] for name in partitions})
+        TableFile(each, notation, {name: partitions[name].array[i : i + 1] for name in partitions})
         for i, each in enumerate(paths)
+        if each.stat().st_size  # Spark writes an empty file for an empty part
     ]
 
 
 class TableFile:
     """Its tables are indexed by the rows' positions in the file. `constants` are columns that its folder gives."""
 
-    def __init__(self, path: Path, options: ReadOptions, constants: Mapping[str, Frame] | None = None) -> None:
-        self.path, self.options, self.constants, self.kind = path, options, constants or {}, path.suffix.lower()
-        self.assumed: list[str] = []
-        self.notation = Notation(options, self._assume)
+    def __init__(self, path: Path, notation: Notation, constants: Mapping[str, Frame] | None = None) -> None:
+        self.path, self.kind, self.constants = path, path.suffix.lower(), constants or {}
+        self.notation, self.options = notation, notation.options
         self._value_labels: dict[str, statistical.ValueLabels] = {}
         if not path.exists():
             raise FileNotFoundError(f"There is no file {path}.")
@@ -113,10 +112,6 @@ class TableFile:
         if self.kind in UNREAD:
             raise ValueError(f"Cannot read {path}: that format is not read. Save it as .xlsx, .csv, .parquet or .npy.")
         self._refuse_unused_options()
-
-    def _assume(self, phrase: str) -> None:
-        if phrase not in self.assumed:
-            self.assumed.append(phrase)
 
     def _refuse_unused_options(self) -> None:
         options, typed, workbook = self.options, self.kind in TYPED, self.kind in sheets.SHEETS
@@ -173,11 +168,12 @@ class TableFile:
             table[name], codes = statistical.labelled(table[name], labels, self.options.further_marks)
             if codes is not None:
                 found[name.casefold()] = codes
-                self._assume("value labels stand for their codes, in the columns where every value has one")
+                self.notation.assume("value labels stand for their codes, in the columns where every value has one")
         return found
 
     def _parsed(self, cells: int | None, columns: Sequence[str] | None, verbatim: bool) -> Iterator[Frame]:
         path, options = self.path, self.options
+        self.notation.delimiter = self.notation.parsed_with = None
         tables: Iterable[Frame]
         if self.kind in binary.PARQUET:
             tables = binary.parquet(path, cells, columns, exact=verbatim or bool(options.text_columns))
@@ -189,7 +185,7 @@ class TableFile:
             table, self._value_labels = statistical.read(path, options.encoding)
             tables = [table]
         elif self.kind in sheets.SHEETS:
-            tables = [sheets.sheet(path, options, self._assume)]
+            tables = [sheets.sheet(path, options, self.notation.assume)]
         else:
             tables = delimited.read(path, options, self.notation, cells, verbatim)
         for table in tables:
@@ -206,6 +202,6 @@ class TableFile:
             if seen[name]:
                 names[j] = next(new for i in itertools.count(seen[name]) if (new := f"{name}.{i}") not in taken)
                 taken.add(names[j])
-                self._assume("a column with the name of an earlier one gets .1, .2 and so on after it")
+                self.notation.assume("a column with the name of an earlier one gets .1, .2 and so on after it")
             seen[name] += 1
         return names

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from latentkit.data.files.delimited import LAYOUT
+from latentkit.data.files.header import are_years
 from latentkit.data.files.numerals import is_number
 from latentkit.data.tables import Frame
 
@@ -21,7 +22,7 @@ def refuse_doubtful_header(table: Frame, path: Path, missing: Sequence[str]) -> 
     names = {name: re.sub(r"^Unnamed: \d+$|(?<=\D)\.\d+$", "", name) for name in table}
     if len(names) > 1 and not any(list(names.values())[1:]):
         raise ValueError(f"The header of {path} names only one of its {len(names)} columns. {LAYOUT}")
-    if _numbered_columns(table):
+    if _numbered_columns(table) or are_years([name for name in table if is_number(name)]):
         return
     like = {
         name: bool(re.fullmatch(r"[-+\d.,eE]*\d|(?i:true|false)", cell)) or is_number(cell) or cell in missing
@@ -75,7 +76,7 @@ class _Column:
         self.numeric = bool(below) and all(map(is_number, set(below)))
         # By Good and Turing, this is about the chance that one more row has a label of its own.
         self.novelty = (1 + sum(self.counts[cell] == 1 for cell in below)) / (1 + len(below))
-        self.regular = self.numeric or self.novelty < 0.2
+        self.regular = self.numeric or (self.novelty < 0.2 and len(set(below)) > 1)
 
     def is_stranger(self, row: int) -> bool:
         """Whether that cell is text which the rows below a header do not have."""
@@ -91,7 +92,10 @@ def _is_header_row(row: int, columns: list[_Column]) -> bool:
     if not strangers or len(strangers) < 0.8 * len(filled):
         return False
     numeric = any(column.numeric for column in strangers)
-    return numeric or (len(strangers) > 1 and math.prod(column.novelty for column in strangers) < RARE)
+    # A gap in a column that every other row fills, such as the respondent's id, is as unusual as a new label.
+    gaps = [1 / len(column.cells) for column in columns if column.cells[row] is None and column.counts[None] == 1]
+    chances = [column.novelty for column in strangers] + gaps[:1]
+    return numeric or (len(chances) > 1 and math.prod(chances) < RARE)
 
 
 def refuse_repeated_header(table: Frame, path: Path) -> None:

@@ -17,13 +17,15 @@ from latentkit.data.tables import Frame
 LAST_ROWS = 6  # in which to look for means, and for the word "total"
 END_ROWS, MOST_FAR_ROWS, MOST_COLUMNS = 1000, 100, 12  # that are looked at one by one; the other rows are summed
 FAR = 20  # times a column's typical size
-MOST_SUBTOTALS = 4
+MOST_SUBTOTALS, LEAST_FOR_A_MEAN = 4, 5
 UNLIKELY = 1e-5  # the chance under which a coincidence is not believed
 USUAL_PLACE = 1e-3  # what it counts for, that a far row stands at an end, or has a label unlike the others'
 PARTIAL = 300  # what it counts against a row, that some of its numbers are not sums
-DWARFS = 8  # times the largest term. Only light tails give such a sum, and they give no such outlier
+# A sum of many like terms is several times the largest, so a last row that equals it is no chance outlier.
+DWARFS, EXCEEDS = 8, 1.5  # times the largest term: enough to be sure, and enough to count as far
+MOST_CANDIDATES = 20  # rows whose chance is worked out
 _WORDS = re.compile(
-    r"(?i)((grand |sub-?)?(totals?|totale|totaal)|sums?|summe|somme|suma|(ins)?gesamt|итого|合计|合計|总计"
+    r"(?i)((grand |sub-?)?(totals?|totale|totaal)|sums?|summe|overall|(ins)?gesamt|итого|合计|合計|总计"
     r"|means?|averages?|mittelwert|durchschnitt|moyenne|promedio):?"
 )
 
@@ -83,7 +85,7 @@ class Totals:
         ends = range(max(len(table) - LAST_ROWS, 0), len(table))
         text = [table[name] for name, dtype in table.dtypes.items() if dtype.kind == "O"]
         for row, column in itertools.product(ends, text):
-            if isinstance(cell := column.iloc[row], str) and _WORDS.fullmatch(cell) and (column == cell).sum() == 1:
+            if isinstance(cell := column.iloc[row], str) and _is_summary_label(cell, column):
                 return first + row
         if not self.kept:
             return None
@@ -94,8 +96,17 @@ class Totals:
             for order in (slice(None), slice(None, None, -1), slice(1, None), slice(-2, None, -1)):
                 if (position := judge.first_sum(rows.take(order))) is not None:
                     return position
-            means = (row for row in ends if judge.is_mean(rows, len(rows.values) - len(table) + row))
-            return next((first + row for row in means if _stands_out(table[-END_ROWS:], row - len(table))), None)
+            for row in ends:
+                chance = judge.of_means(rows, len(rows.values) - len(table) + row)
+                if chance == 1:
+                    continue
+                if _stands_out(table[-END_ROWS:], row - len(table)):
+                    chance *= USUAL_PLACE
+                elif not _is_rounded(rows.values[row - len(table)]):  # it may be an empty row that was imputed
+                    continue
+                if chance < UNLIKELY / LAST_ROWS:
+                    return first + row
+        return None
 
     def _message(self, position: int, table: Frame) -> str:
         count, row = self.n_rows - position, position - (self.n_rows - len(table))
@@ -112,6 +123,11 @@ def _numbers(column: Frame, n: int) -> np.ndarray:
     if column is None or column.dtype.kind not in "iuf":
         return np.full(n, np.nan)
     return column.to_numpy(float)
+
+
+def _is_summary_label(cell: str, column: Frame) -> bool:
+    """A word such as "mean" that recurs may be an ordinary label."""
+    return bool(_WORDS.fullmatch(cell)) and (cell.lower().startswith("sub") or (column == cell).sum() == 1)
 
 
 def _stands_out(table: Frame, row: int) -> bool:
@@ -174,7 +190,7 @@ class _Chances:
         equal = (np.abs(values - sums) <= tolerances) & (terms >= 2) & (values != 0) & (positions >= 0)[:, None]
         equal[1:-1] &= (values[1:-1] - values[:-2]) * (values[2:] - values[1:-1]) <= 0  # not a trend, as 1, 2, 3, 4
         best = 1.0, 0
-        for row in np.argsort(-equal.sum(axis=1), kind="stable")[:20].tolist():
+        for row in np.argsort(-equal.sum(axis=1), kind="stable")[:MOST_CANDIDATES].tolist():
             columns = np.flatnonzero(equal[row]).tolist()
             if not columns:
                 break
@@ -182,24 +198,36 @@ class _Chances:
             ratios, at_the_end = (np.abs(values[row]) / largest)[columns], row >= len(values) - LAST_ROWS
             if at_the_end and ratios.max() > DWARFS:
                 return 0.0, row
-            chance = math.prod(self.of_cell(j, values[row, j], tolerances[row, j]) for j in columns)
+            chance = math.prod(self.of_cell(j, values[row, j], tolerances[row, j]) for j in _unrelated(values, columns))
             # Any of the columns might have agreed, and any of the rows.
             n_others = np.count_nonzero(~equal[row] & (values[row] != 0) & (self.scales > 0))
             chance *= math.comb(len(columns) + n_others, n_others) * (PARTIAL if n_others else 1)
-            usual = at_the_end and not n_others and ratios.min() > 1.5 and terms[row, columns].min() >= 5
+            usual = at_the_end and not n_others and ratios.min() > EXCEEDS and terms[row, columns].min() > 2
             best = min(best, (chance * (USUAL_PLACE if usual else row), row))
         return best
 
-    def is_mean(self, rows: _Rows, row: int) -> bool:
-        """Whether each number of the row is the mean of those above. That is far less unlikely than a sum."""
-        if row < 5:
-            return False
+    def of_means(self, rows: _Rows, row: int) -> float:
+        """That each number of the row is the mean of those above by coincidence; 1 if it is not."""
+        if row < LEAST_FOR_A_MEAN:
+            return 1.0
         values, columns = rows.values[row], np.flatnonzero(rows.counts[row]).tolist()
         means = rows.values[:row].sum(axis=0) / rows.counts[:row].sum(axis=0)
         tolerances = np.maximum([_last_digit(value[None]) / 2 for value in values], 1e-9 * np.abs(values))
-        if not (columns and (np.abs(values - means) <= tolerances)[columns].all()):
-            return False
-        return math.prod(self.of_cell(j, values[j], tolerances[j]) for j in columns) * USUAL_PLACE < UNLIKELY / 10
+        if not (np.abs(values - means) <= tolerances)[columns].all():
+            return 1.0
+        return math.prod(self.of_cell(j, values[j], tolerances[j]) for j in _unrelated(rows.values, columns))
+
+
+def _is_rounded(values: np.ndarray) -> bool:
+    """To fewer digits than a program would write, but not to whole numbers, as the centre of a design is."""
+    return 1e-9 < _last_digit(values) < 0.1
+
+
+def _unrelated(values: np.ndarray, columns: list[int]) -> list[int]:
+    """Without those that are a multiple of an earlier one, as a tax is of a price. They add no evidence."""
+    shares = values[:, columns] / np.abs(values[:, columns]).sum(axis=0)
+    same = (np.isclose(shares[:, :i], shares[:, i, None], rtol=0.01, atol=0).all(axis=0) for i in range(len(columns)))
+    return [j for j, repeats in zip(columns, same, strict=True) if not repeats.any()]
 
 
 def _last_digit(values: np.ndarray) -> float:

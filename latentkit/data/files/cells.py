@@ -1,0 +1,84 @@
+"""The cells of a column that a parser took for text, and which of them could be numbers."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latentkit.data.files import numerals
+from latentkit.data.files.options import ReadOptions
+from latentkit.data.summary import SAMPLE, spread
+from latentkit.data.tables import Frame, is_nested
+
+# These are missing in any letter case, but only among numbers: elsewhere "None" is a label.
+NO_NUMBER = ("na", "n/a", "nan", "none", "null", ".")
+TRUTH_VALUES = {"true": "1", "false": "0"}
+
+
+def as_text(column: Frame, marks: Sequence[str]) -> Frame:
+    """Without the .0 that a writer adds to whole numbers if one of them is missing."""
+    codes, cells = pd.factorize(column)
+    texts = pd.Series(cells).astype(str).str.strip().str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+    return _expanded(texts.mask(texts.isin(["", *marks])), codes)
+
+
+def _expanded(cells: Frame, codes: np.ndarray) -> Any:
+    return pd.api.extensions.take(cells.array, codes, allow_fill=True)
+
+
+def may_hold_numbers(column: Frame) -> bool:
+    """A large column in which a sample shows only words is left alone."""
+    if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
+        return False
+    if len(column) > SAMPLE:
+        cells = [str(cell).lower() for cell in column.iloc[spread(len(column), SAMPLE)].dropna().unique()]
+        numeric = rf"[\W\d]|(?i:{numerals.SIGN}) ?\d|(?:{'|'.join(map(re.escape, [*NO_NUMBER, *TRUTH_VALUES]))})$"
+        if cells and not any(re.match(numeric, cell) for cell in cells):
+            return False
+    kinds = ("string", "mixed", "mixed-integer", "boolean", "decimal")
+    return not is_nested(column) and pd.api.types.infer_dtype(column) in kinds
+
+
+class TextColumn:
+    """The distinct cells of a column, and which of them are numbers under each decimal mark.
+
+    The other attributes have a value for each distinct cell. `bare` is its text without any sign, `fits` says under
+    which marks that is a number, `needing` under which mark alone, and `doubtful` that it has two values, as 1,234 has.
+    """
+
+    def __init__(self, column: Frame, options: ReadOptions) -> None:
+        self.codes, distinct = pd.factorize(column)
+        cells = pd.Series(distinct)
+        text = cells.astype(str).str.strip().str.replace(r'^"(.*)"$', r"\1", regex=True)
+        self.text = text = text.mask(text.isin(options.marks))
+        for typeset, typed in numerals.TYPESET.items():
+            text = text.str.replace(typeset, typed)
+        bare = text.str.replace(numerals.SIGN_AT_AN_END, r"\1\2", regex=True)
+        self.signed = (bare != text) & text.notna()
+        if self.signed.any():
+            bare = bare.mask(self.signed, bare.str.replace(numerals.IN_BRACKETS, r"-\1", regex=True))
+        lower = text.str.lower()
+        self.truth_values = lower.isin(list(TRUTH_VALUES))
+        self.bare = bare.mask(self.truth_values, lower[self.truth_values].map(TRUTH_VALUES))
+        # The numbers of a spreadsheet are not in any notation.
+        self.written = cells.map(lambda cell: isinstance(cell, str)) if cells.dtype == object else text.notna()
+        self.fits = {
+            mark: self.written & self.bare.str.fullmatch(numerals.number_pattern(mark, options.thousands))
+            for mark in ".,"
+        }
+        self.plain = self.bare.str.fullmatch(numerals.PLAIN)
+        self.numbers = self.fits["."] | self.fits[","] | self.plain
+        self.words = text.notna() & ~self.numbers & ~lower.isin(NO_NUMBER)
+        self.numeric = bool(self.numbers.any() and not self.words.any())
+        self.doubtful = self.fits["."] & self.fits[","] & self.bare.str.contains("[.,]")
+        self.needing = {mark: self.fits[mark] & ~self.fits[other] for mark, other in numerals.OTHER_MARK.items()}
+        self.needs = {mark for mark, cells in self.needing.items() if cells.any()}
+
+    def first(self, chosen: Frame) -> str:
+        return self.text[chosen].iloc[0]
+
+    def in_every_row(self, cells: Frame) -> Any:
+        """From a value for each distinct cell."""
+        return _expanded(cells, self.codes)

@@ -76,7 +76,7 @@ def test_files_as_people_save_them(run, file, options):
     [
         (CLEAN.replace("72", "?"), [], "Column 'w' holds '\\?' in row 3"),
         (CLEAN.replace(",72", ""), [], "line 4 has 1 field, and line 1 has 2"),
-        (CLEAN.replace("72", '"72'), [], "quotation mark is not closed, starting at row 3"),
+        (CLEAN.replace("72", '"72'), [], "quotation mark is not closed, near line 4"),
         (CLEAN.replace("72", "?"), ["--family", "categorical"], "row 3, column 'w' is '\\?'"),
         ("h,w\n1,n.d.\n2,n.d.\n5,n.d.\n3,n.d.\n4,7\n9,8\n7,9\n", [], "'n.d.' in row 1"),
         ("who,h\na,1\nb,5\nTotal,6\n", [], "'Total'.*footer"),

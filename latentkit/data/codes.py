@@ -51,7 +51,8 @@ def refuse_codes(data: Dataset) -> None:
 
 def _suspects(x: np.ndarray, observed: np.ndarray | None, schema: Schema) -> Iterator[_Suspect]:
     """A column is sorted only if it has a code at either end, or a long one in a sample."""
-    sample = x if len(x) <= SAMPLE else x[spread(len(x), SAMPLE)]
+    size = np.clip(2**16 // x.shape[1], 128, SAMPLE)
+    sample = x if len(x) <= size else x[spread(len(x), size)]
     likely: Any = np.isin(_extremes(x), _STORED).any(axis=0)
     rows, columns = np.nonzero((sample > THREE_DIGITS) | (sample < -ONE_DIGIT))
     likely[columns[np.isin(sample[rows, columns], _STORED)]] = True

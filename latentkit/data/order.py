@@ -43,6 +43,8 @@ def refuse_out_of_order(source: Source, groups: np.ndarray) -> None:
     """Raise if, within some group, time goes back. Of the clocks of the surest kind, one that is in order is enough."""
     if not isinstance(source, TableSource) or source.notes.keep_order:
         return
+    if not groups.any() and any(_is_sorted_iso(source.table.get_column(label)) for label in source.labels.values()):
+        return
     clocks = list(_clocks(source, groups))
     clocks = [clock for clock in clocks if clock.kind == max(each.kind for each in clocks)]
     faults = [[_first_step_back(times, groups) for times in clock.readings] for clock in clocks]
@@ -61,6 +63,15 @@ def may_tell_time(name: str, cells: np.ndarray) -> bool:
     if cells.dtype.kind in "fiu":
         return bool(re.fullmatch(_NAMED_LIKE_TIME, name)) or identifiers.is_whole(cells[cells == cells])
     return bool(_date_readings(cells))
+
+
+def _is_sorted_iso(column: Any) -> bool:
+    """Dates such as 2021-03-01 sort as text does, which is far quicker to see than to parse them."""
+    import narwhals as nw
+
+    if column.dtype != nw.String or column.null_count() or not re.match(r"\d{4}-\d\d-\d\d", str(column[0])):
+        return False
+    return bool(column[0] != column[-1] and (column[1:] >= column[:-1]).all())
 
 
 def _clocks(source: TableSource, groups: np.ndarray) -> Iterator[Clock]:

@@ -15,6 +15,7 @@ from latentkit.data.tables import Frame, is_nested
 # These are missing in any letter case, but only among numbers: elsewhere "None" is a label.
 NO_NUMBER = ("na", "n/a", "nan", "none", "null", ".")
 TRUTH_VALUES = {"true": "1", "false": "0"}
+_NOT_A_WORD = re.compile(rf"[\W\d]|.*\s$|{numerals.SIGN} ?\d|(?i:na|n/a|nan|none|null|true|false)$")
 
 
 def as_text(column: Frame, marks: Sequence[str]) -> Frame:
@@ -29,16 +30,14 @@ def _expanded(cells: Frame, codes: np.ndarray) -> Any:
 
 
 def may_hold_numbers(column: Frame) -> bool:
-    """A large column in which a sample shows only words is left alone."""
-    if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
+    """False for a column of text in which a sample shows only plain words, and for one of dates, lists or the like."""
+    if isinstance(column.dtype, pd.CategoricalDtype) or is_nested(column):
         return False
-    if len(column) > SAMPLE:
-        cells = [str(cell).lower() for cell in column.iloc[spread(len(column), SAMPLE)].dropna().unique()]
-        numeric = rf"[\W\d]|(?i:{numerals.SIGN}) ?\d|(?:{'|'.join(map(re.escape, [*NO_NUMBER, *TRUTH_VALUES]))})$"
-        if cells and not any(re.match(numeric, cell) for cell in cells):
-            return False
-    kinds = ("string", "mixed", "mixed-integer", "boolean", "decimal")
-    return not is_nested(column) and pd.api.types.infer_dtype(column) in kinds
+    sample = column.array if len(column) <= SAMPLE else column.array.take(spread(len(column), SAMPLE))
+    cells = [cell for cell in sample.unique().tolist() if not pd.isna(cell)]
+    if cells and all(isinstance(cell, str) and not _NOT_A_WORD.match(cell) for cell in cells):
+        return False
+    return pd.api.types.infer_dtype(column) in ("string", "mixed", "mixed-integer", "boolean", "decimal")
 
 
 class TextColumn:

@@ -47,11 +47,12 @@ class _DelimitedFile:
     def __init__(self, path: Path, encoding: str, options: ReadOptions, notation: Notation) -> None:
         self.path, self.encoding, self.options, self.notation = path, encoding, options, notation
         with self._open(options.skip or 0) as file:
-            lines = first_lines(file)
+            lines, self.line_end = first_lines(file), getattr(file, "newlines", None)
         if any("\0" in line for line in lines):
             raise UnicodeError("it holds zero bytes")
         self.dialect = dialect_of(path, lines, options, notation.assume)
         self.delimiter, self.names = self.dialect.delimiter, self.dialect.names
+        self.lines_unseen = 0  # by pandas, whose messages count from where it began
         if not self.names:
             raise pd.errors.EmptyDataError
 
@@ -87,15 +88,28 @@ class _DelimitedFile:
         keywords = self._keywords(verbatim)
         if not cells:
             try:
-                with self._open(self.dialect.lines_above_rows) as file:
-                    table = pd.read_csv(file, **keywords)
+                with self._rows() as source:
+                    table = pd.read_csv(**source, **keywords)
             except pd.errors.DtypeWarning:  # it took the same column for numbers in one stretch and text in another
-                with self._open(self.dialect.lines_above_rows) as file:
-                    table = pd.read_csv(file, **keywords, low_memory=False)
+                with self._rows() as source:
+                    table = pd.read_csv(**source, **keywords, low_memory=False)
             yield table
             return
-        with self._open(self.dialect.lines_above_rows) as file:
-            yield from pd.read_csv(file, **keywords, low_memory=False, chunksize=max(256, cells // len(self.names)))
+        size = max(256, cells // len(self.names))
+        with self._rows() as source, pd.read_csv(**source, **keywords, low_memory=False, chunksize=size) as tables:
+            yield from tables
+
+    @contextlib.contextmanager
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        """Where pandas finds them. It reads a path on all cores, but counts lines rightly only if they are plain."""
+        above = self.dialect.lines_above_rows
+        plain = self.encoding == "utf-8" and self.line_end in ("\n", "\r\n") and not self.dialect.start
+        if plain and not self.options.footer and not any(line.count('"') % 2 for line in self.dialect.lines[:above]):
+            yield {"filepath_or_buffer": self.path, "skiprows": above}
+        else:
+            self.lines_unseen = above
+            with self._open(above) as file:
+                yield {"filepath_or_buffer": file}
 
     def _keywords(self, verbatim: bool) -> dict[str, Any]:
         """pandas parses the plain numbers. Columns that it might misread come as text, for `Notation` to judge."""
@@ -129,9 +143,10 @@ class _DelimitedFile:
             if notation.shown and j >= len(head.columns):  # the first columns of a wide table are enough
                 break
             if j >= len(head.columns) or j in head.numeric:
-                needs, in_doubt = numerals.evidence(column)
-                notation.shown |= needs if len(needs) == 1 else set()
-                doubtful |= {j: column} if in_doubt else {}
+                if len(marks := numerals.evidence(column)) == 1:
+                    notation.shown |= marks
+                elif marks:
+                    doubtful[j] = column
         # Semicolons go with decimal commas, so a point that comes later should be looked at.
         likely = notation.decimal or ("," if self.delimiter == ";" and not notation.shown else ".")
         mark = "." if likely == self.delimiter else likely
@@ -152,7 +167,9 @@ class _DelimitedFile:
         except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
             cause = str(error).rpartition("error: ")[2]
             if unclosed := re.match(r"EOF inside string starting at row (\d+)", cause):
-                raise self._stray_quote(f"is not closed, starting at row {int(unclosed[1]) + 1}") from None
+                raise self._stray_quote(
+                    f"is not closed, near line {self.lines_unseen + int(unclosed[1]) + 1}"
+                ) from None
             raise ValueError(f"Cannot read {self.path}: {self._faulty_line() or cause}. {LAYOUT}") from None
 
     def _records(self) -> Iterator[tuple[int, int, Any]]:
@@ -209,7 +226,7 @@ class _DelimitedFile:
         if "\n" not in cell:
             return False
         width, separator = len(self.names), None if self.delimiter == " " else self.delimiter
-        first, *middle, last = cell.split("\n")
+        first, *middle, last = re.split(r"\r?\n", cell)
         rows = [line.split(separator) for line in [first, *filter(str.strip, middle), last]]
         rows[0], rows[-1] = [""] * column + rows[0], rows[-1] + [""] * (width - column - 1)
         if any(len(row) != width for row in rows):

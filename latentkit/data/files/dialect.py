@@ -157,7 +157,7 @@ def _likeliest(path: Path, lines: list[str], start: int, options: ReadOptions) -
     filled = [line.strip() for line in lines if line.strip() and not is_comment([line])]
     unquoted = re.sub(r'"[^"]*"|(?<=,)\t+', "", "".join(line for line in lines if not is_comment([line])))
     present = [each for each in DELIMITERS if each in unquoted]
-    numbers = [line for line in filled if is_number(line)]
+    numbers = list(filter(is_number, filled)) if any(map(is_number, filled[-10:])) else []
     titled = bool(numbers) and not is_number(filled[0]) and options.header is not False
     if titled or options.decimal_mark == ",":
         # In a file of one column, a writer need not quote 1,5 or 1 234.

@@ -10,7 +10,7 @@ from latentkit.data.files.numerals import is_number
 Row = Sequence[str]  # its cells, without spaces around them
 
 MOST_TITLE_ROWS = 50  # not counting comments and blank rows
-MOST_COLUMNS = 64  # that are looked at
+MOST_COLUMNS, MOST_CELLS = 64, 15  # that are looked at for numbers
 
 
 def is_comment(row: Row) -> bool:
@@ -39,7 +39,7 @@ class Head:
         columns = zip(*(row[:MOST_COLUMNS] for row in self.body), strict=True)
         self.columns = [[cell for cell in column if cell not in self.missing] for column in columns]
         self.used = [j for j, column in enumerate(self.columns) if column]
-        self.numeric = [j for j in self.used if 2 * sum(map(is_number, self.columns[j])) > len(self.columns[j])]
+        self.numeric = [j for j in self.used if _mostly_numbers(self.columns[j][-MOST_CELLS:])]
         self.labelled = [j for j in self.used if 2 * len(set(self.columns[j])) <= len(self.columns[j])]
 
     def header_position(self, named: bool = True) -> int:

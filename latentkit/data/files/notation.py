@@ -11,7 +11,7 @@ from latentkit.data.files import numerals
 from latentkit.data.files.cells import TextColumn, may_hold_numbers
 from latentkit.data.files.options import ReadOptions
 from latentkit.data.summary import SAMPLE
-from latentkit.data.tables import NOT_A_NUMBER, WHICH_COMMA, Frame
+from latentkit.data.tables import NOT_A_NUMBER, WHICH_COMMA, Frame, is_nested
 
 BEFORE_A_POINT = "^[-+( ]*[$\u00a3\u00a5]"  # where amounts begin with these signs, the point is the decimal mark
 
@@ -54,8 +54,10 @@ class Notation:
                 table[name] = columns[name].in_every_row(self._converted_if_clear(columns[name], name))
             elif isinstance(dtypes[name], pd.CategoricalDtype):
                 table[name] = self._without_marked_categories(table[name])
+            elif dtypes[name].kind == "O" and not (self.parsed_with or is_nested(table[name])):
+                table[name] = table[name].mask(table[name].isin(self.options.marks))  # as the parser of text has done
             elif self.parsed_with and dtypes[name].kind in "iuf":
-                self._check_parsed(table[name].to_numpy()[:SAMPLE], name, self.parsed_with)
+                self._check_parsed(np.asarray(table[name].array[:SAMPLE]), name, self.parsed_with)
         marks = self._numeric_marks()
         for name, dtype in table.dtypes.items():
             if dtype.kind == "b":
@@ -88,11 +90,11 @@ class Notation:
         values = values[np.isfinite(values) & (values != 0)]
         if len(values):
             self._keep_sign(name, "")
-        if (values % 1).any():
-            as_thousands = (np.abs(values) >= 1).all() and (np.abs(values) < 1000).all()
-            as_thousands = as_thousands and np.allclose(values, values.round(3), rtol=1e-12, atol=0)
-            if mark == "." and self.shown == {","} and as_thousands and self.options.decimal_mark is None:
-                raise _ambiguous(name, f"{values[values % 1 != 0][0]:.3f}")
+        if len(fractions := values[values != np.rint(values)]):
+            if mark == "." and self.shown == {","} and self.options.decimal_mark is None:
+                sizes = np.abs(fractions)
+                if sizes.min() >= 1 and sizes.max() < 1000 and np.allclose(sizes, sizes.round(3), rtol=1e-12, atol=0):
+                    raise _ambiguous(name, f"{fractions[0]:.3f}")
             self._keep_decimal(name, mark)
 
     def _keep_decimal(self, name: str, mark: str) -> None:

@@ -24,6 +24,7 @@ def number_pattern(decimal: str, thousands: str | None = None) -> str:
 
 
 _PATTERNS = {mark: re.compile(number_pattern(mark)) for mark in OTHER_MARK}
+_COULD_BE = re.compile(rf"\W|\d|{SIGN}")
 _TRANSLATION = str.maketrans(TYPESET)
 
 
@@ -35,10 +36,15 @@ def decimal_marks(cell: str) -> set[str]:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_PATTERNS["."].fullmatch(cell) or decimal_marks(cell))
+    return bool(_COULD_BE.match(cell) and (_PATTERNS["."].fullmatch(cell) or decimal_marks(cell)))
 
 
-def evidence(cells: Iterable[str]) -> tuple[set[str], bool]:
-    """The decimal marks that some of the numbers need, and whether any, such as 1,234, has a value under each."""
-    marked = [decimal_marks(cell) for cell in cells if "." in cell or "," in cell]
-    return {mark for marks in marked if len(marks) == 1 for mark in marks}, any(len(marks) == 2 for marks in marked)
+def evidence(cells: Iterable[str]) -> set[str]:
+    """The decimal mark that the first clear number needs. Failing that, both if any has two values, as 1,234 has."""
+    found: set[str] = set()
+    for cell in cells:
+        marks = decimal_marks(cell) if "." in cell or "," in cell else set()
+        if len(marks) == 1:
+            return marks
+        found |= marks
+    return found

@@ -1,5 +1,6 @@
 """Rows that are not data, or data that is not in a row: blank rows, and headers that are absent or go on."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -28,9 +29,9 @@ def refuse_doubtful_header(table: Frame, path: Path, missing: Sequence[str]) -> 
         name: bool(re.fullmatch(r"[-+\d.,eE]*\d|(?i:true|false)", cell)) or is_number(cell) or cell in missing
         for name, cell in names.items()
     }
-    numeric = [
-        name for name in table if table[name].dtype.kind in "fiub" and table[name].first_valid_index() is not None
-    ]
+    kinds = dict(table.dtypes)
+    found = (name for name in table if kinds[name].kind in "fiub" and table[name].first_valid_index() is not None)
+    numeric = list(itertools.islice(found, MOST_COLUMNS))
     repeated = len(names) > 1 and all(
         like[name] or cell in table[name][:FIRST_ROWS].array for name, cell in names.items()
     )
@@ -51,7 +52,8 @@ def _numbered_columns(table: Frame) -> bool:
 def refuse_header_rows(table: Frame, path: Path) -> None:
     """Below the names, an export may give the units, or the wording and the ids of a survey's questions."""
     top = table.iloc[:FIRST_ROWS, :MOST_COLUMNS]
-    if all(dtype.kind != "O" for dtype in top.dtypes):
+    text = [top[name].tolist() for name, dtype in top.dtypes.items() if dtype.kind == "O"]
+    if not any(isinstance(cells[0], str) and cells[0] not in cells[MOST_HEADER_ROWS:] for cells in text):
         return
     columns = [_Column(top[name]) for name in top]
     count = 0
@@ -70,10 +72,12 @@ class _Column:
     """One is regular if, below its first rows, it holds only numbers, or labels that mostly recur."""
 
     def __init__(self, column: Frame) -> None:
-        self.cells = [None if absent else str(cell) for cell, absent in zip(column, column.isna(), strict=True)]
+        self.cells = [
+            None if absent else str(cell) for cell, absent in zip(column.tolist(), column.isna(), strict=True)
+        ]
         self.counts = Counter(self.cells)
         below = [cell for cell in self.cells[min(MOST_HEADER_ROWS, len(column) // 2) :] if cell is not None]
-        self.numeric = bool(below) and all(map(is_number, set(below)))
+        self.numeric = bool(below) and (column.dtype.kind in "iuf" or all(map(is_number, set(below))))
         # By Good and Turing, this is about the chance that one more row has a label of its own.
         self.novelty = (1 + sum(self.counts[cell] == 1 for cell in below)) / (1 + len(below))
         self.regular = self.numeric or (self.novelty < 0.2 and len(set(below)) > 1)
@@ -111,7 +115,8 @@ def refuse_repeated_header(table: Frame, path: Path) -> None:
 
 def without_blank_rows(table: Frame, last: bool) -> Frame:
     """An empty row could be a missing step. It is not if it comes last, or if every other row has a name or a time."""
-    if not all(table[name].hasnans for name in sorted(table, key=lambda name: table[name].dtype.kind == "f")):
+    floats_last = sorted(table.dtypes.items(), key=lambda pair: pair[1].kind == "f")
+    if not all(table[name].hasnans for name, _ in floats_last):
         return table
     rest = table.dropna(how="all")
     full = (rest[name] for name in rest if not rest[name].hasnans and rest.shape[1] > 1)

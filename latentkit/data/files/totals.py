@@ -16,6 +16,7 @@ from latentkit.data.tables import Frame
 
 LAST_ROWS = 6  # in which to look for means, and for the word "total"
 END_ROWS, MOST_FAR_ROWS, MOST_COLUMNS = 1000, 100, 12  # that are looked at one by one; the other rows are summed
+LOOKED_AT = 100  # rows, to see how a column is rounded
 FAR = 20  # times a column's typical size
 MOST_SUBTOTALS, LEAST_FOR_A_MEAN = 4, 5
 UNLIKELY = 1e-5  # the chance under which a coincidence is not believed
@@ -53,8 +54,9 @@ class Totals:
     def add(self, table: Frame, last: bool) -> None:
         """After the last table, raise if any row sums others up."""
         if not self.n_rows:
+            step = 1 + len(table) // END_ROWS
             numeric = (name for name, dtype in table.dtypes.items() if dtype.kind in "iuf")
-            self.names = list(itertools.islice((name for name in numeric if table[name].any()), MOST_COLUMNS))
+            self.names = list(itertools.islice((name for name in numeric if table[name][::step].any()), MOST_COLUMNS))
         if self.names and len(table):
             self.kept.append(self._condensed(table, last))
         self.n_rows += len(table)
@@ -151,7 +153,7 @@ class _Chances:
             for values, counts in zip(rows.values.T, rows.counts.T, strict=True)
         ]
         self.centres = np.array([np.median(column) if len(column) else 0.0 for column in self.columns])
-        self.steps = np.array(list(map(_last_digit, self.columns)))
+        self.steps = _last_digits(rows.values[rows.positions >= 0][:LOOKED_AT]).min(axis=0)
         self.scales = np.array(
             [
                 np.abs(column - centre).sum() / max(len(column), 1)
@@ -212,7 +214,7 @@ class _Chances:
             return 1.0
         values, columns = rows.values[row], np.flatnonzero(rows.counts[row]).tolist()
         means = rows.values[:row].sum(axis=0) / rows.counts[:row].sum(axis=0)
-        tolerances = np.maximum([_last_digit(value[None]) / 2 for value in values], 1e-9 * np.abs(values))
+        tolerances = np.maximum(_last_digits(values) / 2, 1e-9 * np.abs(values))
         if not (np.abs(values - means) <= tolerances)[columns].all():
             return 1.0
         return math.prod(self.of_cell(j, values[j], tolerances[j]) for j in _unrelated(rows.values, columns))
@@ -220,7 +222,7 @@ class _Chances:
 
 def _is_rounded(values: np.ndarray) -> bool:
     """To fewer digits than a program would write, but not to whole numbers, as the centre of a design is."""
-    return 1e-9 < _last_digit(values) < 0.1
+    return bool(1e-9 < _last_digits(values).min() < 0.1)
 
 
 def _unrelated(values: np.ndarray, columns: list[int]) -> list[int]:
@@ -230,9 +232,8 @@ def _unrelated(values: np.ndarray, columns: list[int]) -> list[int]:
     return [j for j, repeats in zip(columns, same, strict=True) if not repeats.any()]
 
 
-def _last_digit(values: np.ndarray) -> float:
-    """The power of ten, 1 at most, to which the values are rounded."""
-    for digits in range(12):
-        if np.allclose(values, values.round(digits), rtol=1e-13, atol=0):
-            return 10.0**-digits
-    return 1e-12 * float(np.abs(values).max())
+def _last_digits(values: np.ndarray) -> np.ndarray:
+    """For each value, the power of ten, 1 at most, to which it is rounded."""
+    scaled = values[..., None] * 10.0 ** np.arange(12)
+    whole = np.abs(scaled - np.rint(scaled)) <= 1e-14 * np.abs(scaled)
+    return np.where(whole.any(axis=-1), 10.0 ** -whole.argmax(axis=-1), 1e-12 * np.abs(values))

@@ -198,23 +198,25 @@ def test_the_parts_of_a_table_must_agree_in_their_notation(tmp_path, first, seco
             read(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("name", "encoding"),
-    [
-        ("höhe", "cp1252"),
-        ("µg", "latin-1"),
-        ("°C and µm", "cp1252"),
-        ("São Paulo", "cp1252"),
-        ("длина", "cp1251"),
-        ("身長と体重", "cp932"),
-    ],
-)
-def test_other_encodings_are_detected_however_late_they_show(read, name, encoding):
+@pytest.mark.parametrize("name", ["höhe", "µg", "°C and µm", "São Paulo", "€", "Größe"])
+def test_the_western_encoding_is_detected_however_late_it_shows(read, name):
+    encoding = "cp1252"
     assert read(CLEAN.replace("length", name).encode(encoding)).columns[0] == name
     late = "place,y\n" + "here,1.5\nthere,2.25\n" * 20_000 + f"{name},3\n"
     assert read(late.encode(encoding))["place"].iloc[-1] == name
     with pytest.raises(ValueError, match="Give its encoding"):
         read(late.encode(encoding), encoding="utf-8")
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("длина", "cp1251"), ("身長と体重", "cp932")])
+def test_another_alphabet_is_read_once_its_encoding_is_given(read, name, encoding):
+    assert read(CLEAN.replace("length", name).encode(encoding), encoding=encoding).columns[0] == name
+
+
+@pytest.mark.parametrize("padding", range(4))
+def test_utf8_is_recognised_wherever_the_sample_ends(read, caplog, padding):
+    assert read("place" + "s" * padding + ",y\n" + "東京大阪,1\n" * 20_000).iloc[-1, 0] == "東京大阪"
+    assert not caplog.messages
 
 
 def with_subtotals(table, size, above=False):

@@ -27,7 +27,7 @@ def a_pass(start: lk.Fit, data: Any, count: int = 3) -> float:
 
 
 def streams(seed: int) -> None:
-    header("A pass from a file", "Data", "In memory", "Memory map", "Times", "Parquet", "Times")
+    header("A pass from a file", "Data", "In memory", "npy", "Times", "Parquet", "Times")
     for shape in (Shape(4_000_000, 16, 16), Shape(4_000_000, 16, 16, "diag"), Shape(1_000_000, 40, 6)):
         x = clusters(shape, seed)
         start = lk.fit(lk.GaussianMixture(shape.k, shape.covariance), x[:20_000], n_starts=1)

@@ -96,8 +96,10 @@ class _DelimitedFile:
             yield table
             return
         size = max(256, cells // len(self.names))
-        with self._rows() as source, pd.read_csv(**source, **keywords, low_memory=False, chunksize=size) as tables:
-            yield from tables
+        with self._rows() as source:
+            tables: Any = pd.read_csv(**source, **keywords, low_memory=False, chunksize=size)
+            with tables:
+                yield from tables
 
     @contextlib.contextmanager
     def _rows(self) -> Iterator[dict[str, Any]]:

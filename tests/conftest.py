@@ -1,3 +1,5 @@
+import signal
+
 import jax
 import numpy as np
 import pytest
@@ -12,6 +14,14 @@ def pytest_configure(config):
     """Most of the tests' time is compiling, and many compile the same programs."""
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture
+def interruptible():
+    """Lets Ctrl-C raise KeyboardInterrupt. A job started in the background inherits that the signal is ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The engine's promises, on built-in models and on models as a user writes them."""
 
 import _thread
-import signal
 import subprocess
 import sys
 import threading
@@ -194,9 +193,7 @@ def test_importing_the_package_does_not_import_jax():
 
 
 @pytest.mark.parametrize("n", [400, 120_000])
-def test_ctrl_c_ends_a_fit_that_would_run_for_days(n, request):
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits that it is ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+def test_ctrl_c_ends_a_fit_that_would_run_for_days(n, interruptible):
     x, labels = blobs(n, 2, 3)
     before = em(THREE, x, labels, 2)
     threading.Timer(0.3, _thread.interrupt_main).start()

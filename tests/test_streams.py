@@ -316,7 +316,7 @@ def test_a_fault_of_the_cluster_is_never_a_failed_model(client, tmp_path, monkey
     assert "distinct rows" in table["reason"][2]
 
 
-def test_an_interrupted_sweep_leaves_no_thread_behind(tmp_path):
+def test_an_interrupted_sweep_leaves_no_thread_behind(tmp_path, interruptible):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     config = {"data": {"file": str(ROOT / "experiments/data/earthquakes.csv")}, "seeds": "0:3"}
     with LocalCluster(n_workers=0, **options) as cluster, Client(cluster):

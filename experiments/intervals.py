@@ -41,7 +41,7 @@ def covered(truth: lk.Fit, size: Any, seed: int, n_draws: int) -> list[np.ndarra
         {"covariates": np.random.default_rng([1, seed]).normal(size=size)} if truth.n_covariates else {}
     )
     x = truth.sample(size, seed=seed, **given)[0]
-    given |= {"lengths": size} if truth.in_time else {}
+    given |= {"lengths": size} if truth.model.units is lk.Units.SEQUENCES else {}
     fit, true = lk.fit(truth.model, x, n_starts=2, **given), flat(truth.estimates)
     errors = [flat(fit.standard_errors(x, sandwich=each, **given)) for each in (False, True)]
     hits = [np.abs(flat(fit.estimates) - true) <= 1.96 * each for each in errors]

@@ -22,11 +22,11 @@ def pictures_of(name: str, data: int = 0) -> Pictures:
     return Pictures(lk.open_run(HERE.parent / "runs" / name), Plan(load(HERE / f"{name}.toml")), data)
 
 
-def by_k(of: Pictures, name: str) -> canvas.Draw:
+def by_k(of: Pictures, name: str) -> canvas.DrawPanel:
     return partial(rankings.criterion, records=of.records, name=name)
 
 
-def best(of: Pictures, *draws: object) -> list[canvas.Draw]:
+def best(of: Pictures, *draws: object) -> list[canvas.DrawPanel]:
     view = of.view(of.best)
     return [partial(draw, view=view) for draw in draws]
 
@@ -60,7 +60,7 @@ def density() -> Figure:
     def draw(ax: Axes, k: int) -> None:
         clusters.density(ax, of.view(k - 1))
         grid = np.linspace(0.01, 15, 400)
-        truth = ax.plot(grid, np.exp(of.supply.simulator.truth.log_prob(grid)), "--", color="tab:red", linewidth=1)
+        truth = ax.plot(grid, np.exp(of.source.simulator.truth.log_prob(grid)), "--", color="tab:red", linewidth=1)
         canvas.legend(ax, [ax.lines[-2], *truth], ["the fit", "the truth"])
         canvas.label(ax, f"{k} Gaussians", "x", "density")
 

@@ -1,11 +1,13 @@
+import collections
 import signal
 
 import jax
 import numpy as np
 import pytest
+import shapes  # noqa: F401  # it must come before latentkit
 
-from latentkit import cli
-from latentkit.engine import runtime
+from latentkit._compile import runtime
+from latentkit.cli import commands as cli
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -14,6 +16,17 @@ def pytest_configure(config):
     """Most of the tests' time is compiling, and many compile the same programs."""
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `matrix(every=n)`, CI runs every nth case. The others become studies."""
+    seen = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("matrix"):
+            if seen[item.function] % marker.kwargs["every"]:
+                item.add_marker("study")
+            seen[item.function] += 1
 
 
 @pytest.fixture

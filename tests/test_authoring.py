@@ -13,7 +13,7 @@ from support import assert_same_estimates, blobs, em
 from test_families import CASES, known
 
 import latentkit as lk
-from latentkit.engine.runtime import compiled
+from latentkit._compile.runtime import compiled
 
 X, LABELS = blobs(300, 2, 2, apart=4.0)
 COUNTS = np.random.default_rng(0).poisson(np.where(np.arange(300) // 30 % 2, 9, 2))[:, None]
@@ -66,6 +66,7 @@ class Answers(lk.Distribution):
     [(Poisson(), lk.Poisson(), COUNTS), (NumericalNormal(), lk.Gaussian(), X)],
     ids=["closed", "numerical"],
 )
+@pytest.mark.matrix(every=4)
 def test_a_distribution_equals_the_built_in_family_in_every_model(kind, own, built_in, x):
     keywords = {"n_starts": 4, "covariates": np.sin(np.arange(300) / 10) if kind is lk.MixtureOfExperts else None}
     ours, theirs = (lk.fit(kind(family, 2), x, **keywords) for family in (own, built_in))
@@ -92,7 +93,7 @@ def test_simplex_and_unit_constraints():
     fit = lk.fit(lk.Mixture(Answers(), 1), x)
     np.testing.assert_allclose(fit.estimates["first"][0], np.bincount(x[:, 0]) / 100, atol=1e-6)
     assert (fit.estimates["second"][0], fit.n_params) == (pytest.approx(0.3, abs=1e-6), 3)
-    with pytest.raises(ValueError, match="'second' must be unit"):
+    with pytest.raises(ValueError, match="second must be from 0 to 1"):
         lk.from_estimates(fit.model, {**fit.estimates, "second": [1.2]}, columns=2)
 
 
@@ -110,6 +111,7 @@ def test_solve_under_jit_and_vmap_equals_fit():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [lk.GaussianMixture(2), lk.HMM(lk.Gaussian("diag"), 2)], ids=repr)
+@pytest.mark.matrix(every=2)
 def test_solve_at_a_fixed_length_has_a_gradient(model):
     start = em(model, X, LABELS, 1)
 
@@ -230,6 +232,7 @@ BUILT_IN = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "data", "keywords"), BUILT_IN, ids=[repr(case[0]) for case in BUILT_IN])
+@pytest.mark.matrix(every=4)
 def test_built_in_models_obey_the_laws(model, data, keywords):
     assert lk.testing.check_model(model, data, **keywords) is None
 

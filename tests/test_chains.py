@@ -13,7 +13,6 @@ import latentkit as lk
 SMALL = normal_hmm([0.5, 0.3, 0.2], [[0.7, 0.3, 0], [0.1, 0.5, 0.4], [0.3, 0.1, 0.6]], [0, 1, 2.5], [1, 0.5, 2])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 2, 6])
 def test_tiny_cases_equal_enumeration(n):
     x = np.random.default_rng(n).normal(1, 1.5, n)
@@ -59,6 +58,7 @@ LAYOUTS = {
         ("separate", True),
     ],
 )
+@pytest.mark.matrix(every=5)
 def test_every_fast_path_gives_the_answer_in_logs(layout, kind, wild):
     rng, (k, lengths) = np.random.default_rng(1), LAYOUTS[layout]
     initial = np.eye(k)[0] if kind == "left-to-right" else np.full(k, 1 / k)

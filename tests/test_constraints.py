@@ -78,7 +78,12 @@ def slope(fit, data, keywords, name, direction):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "data", "keywords", "fixed", "fewer"), HELD, ids=lambda v: getattr(v, "title", ""))
+@pytest.mark.parametrize(
+    ("model", "data", "keywords", "fixed", "fewer"),
+    HELD,
+    ids=lambda v: type(v).__name__ if isinstance(v, lk.Model) else "",
+)
+@pytest.mark.matrix(every=4)
 def test_what_is_not_held_is_maximised(model, data, keywords, fixed, fewer):
     fit = lk.fit(model, data, fixed=fixed, tol=1e-10, n_starts=4, **keywords)
     free = lk.from_estimates(model, fit.estimates, columns=fit.n_columns) if "Weibull" not in repr(model) else None
@@ -155,6 +160,7 @@ def test_all_labels_give_discriminant_analysis(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [lk.GaussianMixture(4), lk.KMeans(4), lk.HMM(lk.Gaussian(), 4)], ids=repr)
+@pytest.mark.matrix(every=3)
 def test_a_few_labels_name_the_components(model):
     x, truth = blobs(400, 2, 4, apart=15)
     labels = np.full(400, NAN)

@@ -15,9 +15,9 @@ import pytest
 from support import assert_same_estimates, blobs, em
 
 import latentkit as lk
+from latentkit._compile import runtime
+from latentkit._util.threads import parallel_map
 from latentkit.data import buffers
-from latentkit.engine import runtime
-from latentkit.threads import parallel_map
 
 X, LABELS = blobs(400, 2, 3, apart=2.5)
 THREE = lk.GaussianMixture(3)
@@ -189,7 +189,10 @@ def test_the_users_jax_and_data_are_left_alone():
 
 
 def test_importing_the_package_does_not_import_jax():
-    subprocess.run([sys.executable, "-c", "import sys, latentkit.cli; assert 'jax' not in sys.modules"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import sys, latentkit.cli.commands; assert not {'jax', 'pandas'} & sys.modules.keys()"],
+        check=True,
+    )
 
 
 @pytest.mark.parametrize("n", [400, 120_000])

@@ -15,11 +15,11 @@ from sklearn.metrics import adjusted_rand_score, silhouette_samples, silhouette_
 from support import MEASUREMENTS, PENGUINS, ROOT
 
 import latentkit as lk
-from latentkit import cli
+from latentkit.cli import commands as cli
 from latentkit.experiment.loading import load
 from latentkit.experiment.plan import Plan
 from latentkit.experiment.sweeps import expanded, single
-from latentkit.selection.matching import adjusted_rand, errors
+from latentkit.results.matching import adjusted_rand, root_mean_squared_errors
 
 DATA = {"file": "penguins.csv", "columns": MEASUREMENTS, "truth": "species"}
 SMALL = {"data": DATA, "models": {"name": "GaussianMixture", "n_components": "2:3"}, "fit": {"n_starts": 1}}
@@ -32,13 +32,15 @@ class Counted(lk.Mixture):
     def __init__(self, n_components, fails=False):
         super().__init__(lk.Gaussian(helper.STRUCTURE), n_components, fails)
 
-    def prepare(self, summary):
+    def prepare(self, context):
+        if context.summary is None:
+            return super().prepare(context)
         log = pathlib.Path(__file__).with_name("fitted.log")
         with log.open("a") as file:
             file.write("x")
         if len(log.read_text()) >= int(os.environ.get("KILL_AT", 99)):
             os.kill(os.getpid(), signal.SIGKILL)
-        return 1 / 0 if self.equal_proportions else super().prepare(summary)
+        return 1 / 0 if self.equal_proportions else super().prepare(context)
 """
 
 
@@ -118,7 +120,8 @@ def test_a_simulation_reports_errors_after_matching_labels(write):
 def test_loadings_are_compared_whatever_their_rotation():
     rng = np.random.default_rng(0)
     loadings, turn = rng.normal(size=(6, 2)), np.linalg.qr(rng.normal(size=(2, 2)))[0]
-    assert errors({"loadings": loadings @ turn}, {"loadings": loadings})["loadings"] < 1e-14
+    truth = lk.from_estimates(lk.FactorAnalysis(2), {"loadings": loadings, "noise": np.ones(6)})
+    assert root_mean_squared_errors(truth.model, {"loadings": loadings @ turn}, truth)["loadings"] < 1e-14
 
 
 def test_sweeps():
@@ -325,7 +328,7 @@ def test_the_choices_of_an_input_are_not_swept():
 
 
 def test_help_does_not_import_jax():
-    code = "import sys; from latentkit.cli import app; app(['--help'], result_action='return_value'); "
+    code = "import sys; from latentkit.cli.commands import app; app(['--help'], result_action='return_value'); "
     subprocess.run([sys.executable, "-c", code + "assert 'jax' not in sys.modules"], check=True, capture_output=True)
 
 

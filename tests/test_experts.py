@@ -130,11 +130,14 @@ def test_clustering_with_covariates(expert, rng):
     x = 3 * LABELS[:, None] + rng.normal(size=(600, 4))
     fit = lk.fit(
         lk.MixtureOfExperts(expert, 2, lk.SoftmaxGate(uses=[0])),
-        x > 1.5 if expert.blur else x,
+        x > 1.5 if expert.measure == "discrete" else x,
         covariates=U,
         n_starts=4,
     )
-    assert fit.converged and (fit.predict(x > 1.5 if expert.blur else x, covariates=U) == LABELS).mean() > 0.97
+    assert (
+        fit.converged
+        and (fit.predict(x > 1.5 if expert.measure == "discrete" else x, covariates=U) == LABELS).mean() > 0.97
+    )
     np.testing.assert_allclose(fit.estimates["gate"][1], [-0.5, 2], atol=0.4)
 
 

@@ -9,7 +9,7 @@ from scipy.special import gammaln, logsumexp
 from support import assert_same_estimates, em
 
 import latentkit as lk
-from latentkit.engine.numerics import log
+from latentkit.core.numerics import log
 from latentkit.families.poisson import log_factorial
 
 SCALES = np.array([[[1, 0.5], [0.5, 2]], [[0.5, -0.2], [-0.2, 1]]])
@@ -85,6 +85,7 @@ def test_the_density_is_scipys(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [lk.Mixture, lk.HMM])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.matrix(every=4)
 def test_the_default_fit_is_a_maximum_and_survives_saving(name, kind, tmp_path):
     truth = known(name, kind)
     x = truth.sample(600, seed=1)[0]
@@ -102,6 +103,7 @@ def test_the_default_fit_is_a_maximum_and_survives_saving(name, kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.matrix(every=4)
 def test_a_fixed_point_of_the_m_step_has_no_gradient(name):
     truth = known(name)
     x = truth.sample(600, seed=1)[0]
@@ -119,6 +121,7 @@ def test_a_fixed_point_of_the_m_step_has_no_gradient(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.matrix(every=4)
 def test_weights_are_repeats_and_float32_agrees(name):
     truth = known(name)
     x, weights = truth.sample(200)[0], np.arange(200) % 3

@@ -13,9 +13,9 @@ from jax import lax
 from support import assert_same_estimates, blobs
 
 import latentkit as lk
-from latentkit import threads
-from latentkit.engine import lapack, runtime
-from latentkit.engine.rewriting import rewritten, with_bounded_loops
+from latentkit._compile import lapack, runtime
+from latentkit._compile.rewriting import rewritten, with_bounded_loops
+from latentkit._util import threads
 from latentkit.streams import readers
 
 needs_the_workaround = pytest.mark.skipif(not lapack.DEADLOCKS, reason="this jaxlib does not deadlock")

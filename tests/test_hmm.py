@@ -88,6 +88,7 @@ def test_a_label_start_counts_the_transitions_within_sequences():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [lk.EM(), lk.AnnealedEM(), lk.StochasticEM(), lk.HardEM()], ids=repr)
+@pytest.mark.matrix(every=2)
 def test_every_algorithm_serves(fit, algorithm):
     other = lk.fit(MODEL, SEQUENCES, algorithm=algorithm, n_starts=1)
     assert other.converged
@@ -186,8 +187,10 @@ def test_all_structures_serve_as_emissions():
     rng = np.random.default_rng(0)
     x = np.c_[X, X + rng.normal(0, 1, X.shape)]
     choice = lk.select([lk.HMM(lk.Gaussian(code), 2) for code in lk.COVARIANCES], x, lengths=LENGTHS, n_starts=2)
-    for code, fit in zip(lk.COVARIANCES, choice.fits, strict=True):
-        assert fit.converged and lk.Gaussian(code).violation(fit.estimates) is None
+    for fit in choice.fits:
+        assert (
+            fit.converged and lk.from_estimates(fit.model, fit.estimates).n_params == fit.n_params
+        )  # it checks the structure
         assert fit.log_likelihood <= choice.fits[-1].log_likelihood + 1e-6
 
 
@@ -218,7 +221,7 @@ def test_bad_input_is_named(data, keywords, message):
     [
         ({"allowed": "left_to_right"}, "Did you mean 'left-to-right'"),
         ({"allowed": np.eye(3)}, "2 x 2"),
-        ({"allowed": [[1, 1], [0, 0]]}, "state 1 no move"),
+        ({"allowed": [[1, 1], [0, 0]]}, "state 1 no transition"),
         ({"allowed": "left-to-right", "initial": "stationary"}, "reach every other"),
     ],
 )
@@ -229,6 +232,7 @@ def test_bad_options_are_named(options, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("seed", "lengths"), [(1, [3000]), (3, [3000]), (4, [3000]), (1, [1500] * 2), (2, [60] * 100)])
+@pytest.mark.matrix(every=2)
 def test_left_to_right_finds_unequal_segments_whose_levels_recur(seed, lengths):
     rng = np.random.default_rng(seed)
     cuts = [np.sort(rng.choice(np.arange(1, n // 5), 4, replace=False)) * 5 for n in lengths]

@@ -10,7 +10,7 @@ from sklearn.cluster import KMeans
 from support import REFERENCE, assert_same_estimates, blobs, em, expected, log_joint, needs_reference, same_partition
 
 import latentkit as lk
-from latentkit.engine import hierarchy
+from latentkit.partitions import hierarchy
 
 X, LABELS = blobs(300, 2, 3, apart=4)
 ANSWERS = expected("kmeans.json") or {"best": []}

@@ -73,6 +73,7 @@ def fitted(case, table, columns=NAMES, **more):
 @pytest.mark.slow
 @pytest.mark.parametrize("share", [0, 0.2], ids=["complete", "holes"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.model!r}{list(case.keywords)}")
+@pytest.mark.matrix(every=5)
 def test_laws(case, share):
     table, rng = table_for(case, share), np.random.default_rng(8)
     value, fit = fitted(case, table)
@@ -104,3 +105,8 @@ def test_laws(case, share):
     repeated = pd.concat([table[weights > i].assign(unit=table["unit"] + 100 * i) for i in range(3)], ignore_index=True)
     (first, weighted), (second, plain) = fitted(case, table, weights=weights), fitted(case, repeated)
     assert (first, weighted.bic) == pytest.approx((second, plain.bic), abs=1e-5), "weights"
+
+
+@pytest.mark.parametrize("case", [CASES[0], CASES[9], CASES[19]], ids=lambda case: repr(case.model))
+def test_laws_of_the_commonest_models(case):
+    test_laws(case, 0)

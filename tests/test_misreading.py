@@ -6,8 +6,8 @@ import pytest
 
 import latentkit as lk
 from latentkit.data.codes import refuse_codes
-from latentkit.data.columns import Wanted, choose_columns
-from latentkit.options import Options
+from latentkit.data.columns import ColumnKind, choose_columns
+from latentkit.fitting.options import Options
 
 N = 300
 CHAIN = lk.HMM(lk.Poisson(), 2)
@@ -19,7 +19,7 @@ def checked(model, data, **keywords):
     return Options.of(keywords, [model]).datasets([model], data)[0]
 
 
-def chosen(table, wanted=Wanted.MEASUREMENTS):
+def chosen(table, wanted=ColumnKind.MEASUREMENTS):
     return choose_columns(table, None, {}, wanted, None)[0]
 
 
@@ -48,12 +48,19 @@ def test_ids_and_clocks_are_told_by_their_values(rng):
     }
     assert chosen(pd.DataFrame(others | measurements)) == list(measurements)
     assert chosen(pd.DataFrame(others)[["rising", "unix"]]) == ["rising"]  # such as sorted velocities of galaxies
-    assert chosen(pd.DataFrame(others | measurements)[["elapsed", "index"]], Wanted.COVARIATES) == ["elapsed", "index"]
+    assert chosen(pd.DataFrame(others | measurements)[["elapsed", "index"]], ColumnKind.COVARIATES) == [
+        "elapsed",
+        "index",
+    ]
 
 
 def test_true_and_false_join_counts_but_not_measurements(rng):
     table = pd.DataFrame({"flag": rng.random(N) < 0.5, "x": rng.integers(0, 2, N)})
-    assert (chosen(table), chosen(table[["flag"]]), chosen(table, Wanted.COUNTS)) == (["x"], ["flag"], ["flag", "x"])
+    assert (chosen(table), chosen(table[["flag"]]), chosen(table, ColumnKind.COUNTS)) == (
+        ["x"],
+        ["flag"],
+        ["flag", "x"],
+    )
 
 
 @pytest.mark.parametrize(

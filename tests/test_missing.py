@@ -67,6 +67,7 @@ def test_every_structure_maximises_the_observed_likelihood(structure):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("d", "share"), [(6, 0.1), (20, 0.6), (12, None)])
+@pytest.mark.matrix(every=3)
 def test_a_step_is_the_textbook_one(d, share):
     """Few and many cells a row, and two patterns that fill whole blocks."""
     x = blobs(1200, d, 2, apart=2)[0]
@@ -138,6 +139,7 @@ def test_k_means_uses_the_cells_that_there_are():
         (lk.Independent({0: Weibull(), (1, 2): lk.Gamma()}), stats.gamma(3)),
     ],
 )
+@pytest.mark.matrix(every=3)
 def test_independent_columns_are_fitted_to_their_own_cells(family, law):
     x = holes(law.rvs((600, 3), random_state=0).astype(float))
     each = [Weibull(), lk.Gamma(), lk.Gamma()] if isinstance(family, lk.Independent) else [family] * 3

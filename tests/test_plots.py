@@ -12,7 +12,7 @@ from scipy.stats import norm
 from support import MEASUREMENTS, PENGUINS
 
 import latentkit as lk
-from latentkit.engine import hierarchy
+from latentkit.partitions import hierarchy
 
 plt.switch_backend("agg")
 TABLE = pd.read_csv(PENGUINS).dropna()
@@ -65,7 +65,7 @@ def test_the_density_is_the_models_and_a_sample_is_declared():
     figure = fit.plot(kind="density")
     grid, drawn = figure.axes[0].lines[-1].get_data()
     np.testing.assert_allclose(drawn, norm.pdf(grid, x.mean(), x.std()))
-    assert "of 5,000 rows" in titles(figure) and pickle.loads(pickle.dumps(fit)).glimpse is None
+    assert "of 5,000 rows" in titles(figure) and pickle.loads(pickle.dumps(fit))._internal.plot_sample is None
 
 
 def test_a_selection_is_drawn_by_k_and_displays_as_html():

@@ -22,9 +22,9 @@ import pytest
 from support import ROOT
 
 import latentkit as lk
+from latentkit._util.writing import write_csv
 from latentkit.experiment import store
 from latentkit.experiment.manifest import fingerprint, settings
-from latentkit.writing import write_csv
 
 CLEAN = "h,w\n1.5,60\n1.8,81\n1.7,72\n1.6,75\n"
 ONE = "--components", "1", "--covariance", "diag"

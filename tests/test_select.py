@@ -90,7 +90,7 @@ def test_silhouette_across_kinds_of_model_marks_one_cluster_and_goes_on():
 
 def test_changing_the_criterion_refits_nothing(monkeypatch):
     choice = lk.select([lk.KMeans(k) for k in (2, 3, 6)], X)
-    monkeypatch.setattr("latentkit.fitting.Fitter.fit", None)
+    monkeypatch.setattr("latentkit.fitting.fitter.Fitter.fit", None)
     other = choice.by("silhouette")
     assert other.fits is choice.fits
     assert other.table["silhouette"].is_monotonic_decreasing

@@ -34,6 +34,7 @@ X, Z = blobs(300, 4, 3, apart=9)
     ],
     ids=lambda estimator: type(estimator).__name__,
 )
+@pytest.mark.matrix(every=5)
 def test_check_estimator(estimator):
     results = check_estimator(estimator, on_fail=None)
     assert not {each["check_name"]: str(each["exception"])[:300] for each in results if each["status"] == "failed"}

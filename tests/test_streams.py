@@ -19,15 +19,17 @@ import psutil
 import pytest
 from distributed import Client, LocalCluster
 from random_intercept import RandomIntercept
+from scipy.stats import norm
 from support import ROOT, assert_same_estimates, blobs, em
 from weibull import Weibull
 
 import latentkit as lk
-from latentkit import remote
 from latentkit.data.dataset import Dataset
-from latentkit.fitting import Fitter
-from latentkit.options import Options
-from latentkit.remote import Shipped
+from latentkit.execution import remote
+from latentkit.execution.remote import Shipped
+from latentkit.fitting.fitter import Fitter
+from latentkit.fitting.options import Options
+from latentkit.selection.criteria import Candidates
 from latentkit.streams import pieces, readers, stream
 
 N = 6000
@@ -56,7 +58,7 @@ CASES = [
     Case(lk.Mixture(Weibull(), 2), {"columns": ["positive"]}),
     Case(RandomIntercept(), {"columns": ["a"], "covariates": ["b"], "groups": "unit"}),
 ]
-cases = pytest.mark.parametrize("case", CASES, ids=lambda case: case.model.title)
+cases = pytest.mark.parametrize("case", CASES, ids=lambda case: type(case.model).__name__)
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +107,7 @@ def assert_same(first, second):
 
 @pytest.mark.slow
 @cases
+@pytest.mark.matrix(every=2)
 def test_files_and_batches_agree_with_memory(case, folder):
     start, wanted = in_memory(case)
     for source in (folder / "parts", str(folder / "all.csv"), lambda: (TABLE[i : i + 999] for i in range(0, N, 999))):
@@ -116,12 +119,52 @@ def test_files_and_batches_agree_with_memory(case, folder):
 
 @pytest.mark.slow
 @cases
+@pytest.mark.matrix(every=4)
 def test_a_cluster_agrees_with_memory(case, client):
     start, wanted = in_memory(case)
     table = dd.from_pandas(TABLE, npartitions=7)
     assert_same(em(case.model, table, start, 5, **case.keywords), wanted)
     if not isinstance(case.model, RandomIntercept):
         np.testing.assert_allclose(wanted.log_prob(table).compute(), wanted.log_prob(TABLE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "sandwich"), [(CASES[0], False), (CASES[2], True)], ids=["plain", "sandwich"])
+def test_standard_errors_on_files_and_on_a_cluster_agree_with_memory(case, sandwich, folder, cluster):
+    given = {"groups": "unit"} if sandwich else {}  # some of which cross the ends of the files
+    fit = lk.fit(case.model, folder / "parts", n_starts=1, **case.keywords, **given)
+    wanted = fit.standard_errors(TABLE, sandwich=sandwich, **given)
+    assert_same_estimates(fit.standard_errors(folder / "parts", sandwich=sandwich, **given), wanted, 1e-5)
+    with Client(cluster):
+        found = fit.standard_errors(dd.from_pandas(TABLE, npartitions=3), sandwich=sandwich, **given)
+    assert_same_estimates(found, wanted, 1e-5)
+    with pytest.raises(ValueError, match="bootstrap needs the data in memory"):
+        fit.bootstrap(folder / "parts")
+
+
+@pytest.mark.parametrize("groups", [None, "unit"])
+def test_held_out_scores_on_a_stream_hold_out_each_unit_once(groups, folder, monkeypatch):
+    """One normal has a closed form, so the score can be worked out from the rows that each fold was fitted to."""
+    folds, fitter = [], Candidates.fitter
+
+    def recording(self, model, data):
+        folds.append(np.concatenate(data.fold(lambda _, part: [part.x[:, 0].copy()], list.__add__)))
+        return fitter(self, model, data)
+
+    monkeypatch.setattr(Candidates, "fitter", recording)
+    choice = lk.select([lk.GaussianMixture(1)], folder / "parts", criterion="cv", columns=["a"], groups=groups)
+    held_out = np.array([~TABLE["a"].isin(fitted) for fitted in folds[1:]])
+    assert (held_out.sum(axis=0) == 1).all() and (np.abs(held_out.mean(axis=1) - 0.2) < 0.05).all()
+    assert (pd.Series(held_out.argmax(axis=0)).groupby(TABLE["unit"]).nunique() == 1).all() == bool(groups)
+    scores = [norm.logpdf(X[rows, 0], X[~rows, 0].mean(), X[~rows, 0].std()).sum() for rows in held_out]
+    assert choice.scores["cv"][0].value == pytest.approx(sum(scores), rel=1e-9)
+
+
+@pytest.mark.slow
+def test_held_out_scores_on_a_cluster_find_the_components(client):
+    choice = lk.select([lk.GaussianMixture(k) for k in (1, 3)], da.from_array(X, (2000, 4)), criterion="cv", n_starts=1)
+    behind = choice.best.log_likelihood - choice.scores["cv"][1].value
+    assert choice.ranking == [1, 0] and 0 < behind < 3 * choice.best.n_params
 
 
 @cases
@@ -360,14 +403,14 @@ SHARDED = """
 import json, jax, sys
 sys.path[:0] = ["tests", "models"]
 import pandas as pd, latentkit as lk
-from latentkit.engine import passes, windows
+from latentkit.execution import devices, executor, windows
 from test_streams import CASES, TABLE, em
 windows.THREADED_SECONDS = 1e-4
 if sys.argv[1] == "wide":  # the layout for an accelerator
-    passes.accelerated = windows.accelerated = lambda: True
+    executor.accelerated = windows.accelerated = lambda: True
 table = pd.concat([TABLE.assign(unit=TABLE["unit"] + 100 * i) for i in range(25)], ignore_index=True)
-found, real = [], passes._evaluate_shards
-passes._evaluate_shards = lambda *arguments: found.append(len(arguments[1].batch.x)) or real(*arguments)
+found, real = [], devices._sum_over_devices
+devices._sum_over_devices = lambda *arguments: found.append(len(arguments[1].batch.x)) or real(*arguments)
 for case in (CASES[int(i)] for i in sys.argv[2:]):
     start = em(case.model, TABLE, None, 2, n_starts=1, **case.keywords)
     fit = em(case.model, table, start, 3, **case.keywords)
@@ -377,7 +420,15 @@ for case in (CASES[int(i)] for i in sys.argv[2:]):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layout", "numbers"), [("plain", [0, 1, 2, 3, 4, 7]), ("wide", [0, 4])])
+@pytest.mark.parametrize(
+    ("layout", "numbers"),
+    [
+        ("plain", [0, 4]),
+        ("wide", [0]),
+        pytest.param("plain", [1, 2, 3, 7], marks=pytest.mark.study),
+        pytest.param("wide", [4], marks=pytest.mark.study),
+    ],
+)
 def test_several_devices_agree_with_one(layout, numbers):
     command = [sys.executable, "-c", SHARDED, layout, *map(str, numbers)]
     done = subprocess.run(
@@ -395,7 +446,7 @@ def test_several_devices_agree_with_one(layout, numbers):
 @pytest.mark.slow
 @pytest.mark.parametrize("in_batches", [True, False])
 def test_a_killed_fit_resumes_with_the_same_bits(in_batches, tmp_path, monkeypatch):
-    x, calls, advance = blobs(20_000, 2, 3, apart=1.5)[0], [], lk.checkpoint.Checkpoint._write
+    x, calls, advance = blobs(20_000, 2, 3, apart=1.5)[0], [], lk.engine.checkpoint.Checkpoint._write
     data, model, path = (lambda: np.array_split(x, 4)) if in_batches else x, lk.GaussianMixture(3), tmp_path / "state"
     monkeypatch.setattr(lk.engine.run, "BURST_SECONDS", 0)
     wanted = lk.fit(model, data)
@@ -407,7 +458,7 @@ def test_a_killed_fit_resumes_with_the_same_bits(in_batches, tmp_path, monkeypat
         if len(calls) == 6:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(lk.checkpoint.Checkpoint, "_write", dying)
+    monkeypatch.setattr(lk.engine.checkpoint.Checkpoint, "_write", dying)
     with pytest.raises(KeyboardInterrupt):
         lk.fit(model, data, checkpoint=path)
     fit = lk.fit(model, data, checkpoint=path)
@@ -421,6 +472,7 @@ def test_a_killed_fit_resumes_with_the_same_bits(in_batches, tmp_path, monkeypat
 
 @pytest.mark.slow
 @cases
+@pytest.mark.matrix(every=4)
 def test_online_em_comes_near_the_exact_fit(case):
     table = TABLE.sort_values("a") if "groups" not in case.keywords else TABLE
     exact = lk.fit(case.model, table, n_starts=2, **case.keywords)
@@ -469,3 +521,13 @@ def test_factors_of_an_incomplete_stream_keep_their_diagnostics(tmp_path):
     np.save(tmp_path / "x.npy", x := np.where(rng.random(x.shape) < 0.05, np.nan, x))
     ours, theirs = (lk.fit(lk.FactorAnalysis(1), data, n_starts=1).diagnostics for data in (tmp_path / "x.npy", x))
     assert ours["heywood"] == [] and ours["communalities"] == pytest.approx(theirs["communalities"], abs=1e-4)
+
+
+def test_online_em_keeps_its_search_when_init_places_no_component():
+    fit = lk.fit(lk.GaussianMixture(3), X[:600], algorithm=lk.OnlineEM(), init={"proportions": np.ones(3) / 3})
+    assert fit.log_likelihood == pytest.approx(lk.fit(lk.GaussianMixture(3), X[:600]).log_likelihood, abs=0.5)
+
+
+def test_an_update_adds_groups_and_not_rows_to_the_count_of_groups():
+    fit = lk.fit(lk.GaussianMixture(3), X[:600], lengths=[30] * 20)
+    assert fit.update(X[600:800], lengths=[40] * 5).n_groups == 25

@@ -1,71 +1,60 @@
-"""The table in the docs of which model supports what is true."""
+"""The table in the docs of which model supports what is true, and each of its rows gives its stored answers."""
 
-import re
-import warnings
-
-import equinox as eqx
-import jax
+import answers
 import numpy as np
 import pytest
-from support import ROOT
-from weibull import Weibull
-from zero_inflated_poisson import ZeroInflatedPoisson
+from answers import CASES, HOLES, PAGE, ROWS, constrained_fit, data_for, options_for, short_fit, with_gaps
 
-import latentkit as lk
-
-PAGE = (ROOT / "docs/constraints.md").read_text().partition("## What supports what")[2].partition("##")[0]
-ROWS = re.findall(r"^\| `(.*?)`.*? \| (.*?) \| (.*?) \| (.*?) \| (.*?) \|$", PAGE, re.MULTILINE)
-NAMES = {name: getattr(lk, name) for name in lk.__all__} | {
-    "Weibull": Weibull,
-    "ZeroInflatedPoisson": ZeroInflatedPoisson,
-}
-Z = np.arange(120) // 10 % 2
+STORED = answers.stored()
+# One of each latent structure is searched in CI, and the others in the studies.
+SEARCHED = ["GaussianMixture(2)", "FactorAnalysis(1)", "MixtureOfExperts(LinearRegression(), 2)", "KMeans(2)"]
 
 
-def data_for(text):
-    rng, d = np.random.default_rng(0), 1 if re.search("(Poisson|Logistic)Regression|Inflated", text) else 3
-    x = rng.gamma(8 + 12 * Z[:, None], 0.1, (120, d))
-    x = rng.poisson(x**2) if "Poisson" in text else x > 1.4 if re.search("Bernoulli|Categorical|Logistic", text) else x
-    return 1.0 * x, {"covariates": rng.normal(Z)} if re.search("Regression|gate", text) else {}
+def in_ci(text, condition):
+    return pytest.param(text, marks=pytest.mark.slow if condition else pytest.mark.study)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("text", "missing", "labels", "fixed", "prior"), ROWS, ids=[row[0] for row in ROWS])
-def test_row(text, missing, labels, fixed, prior):
+def assert_agrees(found, stored, tolerance, where=""):
+    """Numbers agree to the tolerance, and all else exactly."""
+    if isinstance(stored, dict):
+        assert found.keys() == stored.keys(), where
+        for key in stored:
+            assert_agrees(found[key], stored[key], tolerance, f"{where}/{key}")
+    elif np.array(stored).dtype.kind == "f" or where.endswith("scores"):
+        wanted = np.array(stored, float)
+        size = np.abs(np.nan_to_num(wanted)).max()
+        np.testing.assert_allclose(np.array(found, float), wanted, tolerance, tolerance * size, err_msg=where)
+    else:
+        assert found == stored, where
+
+
+@pytest.mark.parametrize("text", [in_ci(text, i < len(ROWS)) for i, text in enumerate(CASES)])
+def test_a_row_is_true_and_gives_the_stored_answers(text):
     """All that a row promises works together, in one fit, and the rest is refused."""
-    model = eval(text, NAMES | {"network": eqx.nn.Linear(1, 3, key=jax.random.key(0))})
-    (x, keywords), holes = data_for(text), np.arange(120) % 7 == 3
-    gaps = np.where(holes[:, None] & (np.arange(x.shape[1]) >= (missing == "yes")), np.nan, x)
-
-    def fit(data, **more):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", lk.FitWarning)
-            return lk.fit(model, data, n_starts=1, max_passes=4, **keywords, **more)
-
-    plain, known = fit(x), np.where(np.arange(120) % 3, -1, Z)
-    names = re.findall("`(.*?)`", fixed)
-    wanted = {
-        "labels": (labels, known),
-        "prior": (prior, True),
-        "fixed": (fixed, {n: plain.estimates[n] for n in names or plain.estimates}),
-    }
-    for name, (answer, value) in wanted.items():
+    (x, given), plain, missing = data_for(text), short_fit(text), CASES[text][0]
+    options = options_for(text, plain)
+    for name, (answer, value) in options.items():
         if answer == "no":
             with pytest.raises(ValueError, match=f"does not support {name}="):
-                fit(x, **{name: value})
+                short_fit(text, **{name: value})
     if missing != "yes" and x.shape[1] > 1:
         with pytest.raises(ValueError, match="does not support missing cells"):
-            fit(np.where(holes[:, None] & (np.arange(3) == 1), np.nan, x))
+            short_fit(text, np.where(HOLES[:, None] & (np.arange(3) == 1), np.nan, x))
 
-    found = fit(
-        x if missing == "no" else gaps, **{name: value for name, (answer, value) in wanted.items() if answer != "no"}
-    )
+    found = constrained_fit(text, plain)
     assert found.sound and (np.diff(found.history) > -1e-8).all() and bool(found.n_missing) == (missing == "yes")
-    for name in names:
+    for name in found.fixed:
         np.testing.assert_allclose(found.estimates[name], plain.estimates[name], rtol=1e-6, atol=1e-9)
+    assert found.fixed.keys() == (set() if options["fixed"][0] == "no" else options["fixed"][1].keys())
     if missing != "no":
-        assert np.isfinite(found.impute(gaps, draws=1, **keywords)).all()
+        assert np.isfinite(found.impute(with_gaps(text), draws=1, **given)).all()
+    assert_agrees(answers.as_json(answers.after_four_passes(text)), STORED["after_four_passes"][text], 1e-6)
+
+
+@pytest.mark.parametrize("text", [in_ci(text, text in SEARCHED) for text in CASES])
+def test_the_search_and_the_errors_give_the_stored_answers(text):
+    assert_agrees(answers.as_json(answers.after_the_search(text)), STORED["after_the_search"][text], 1e-3)
 
 
 def test_every_row_was_read():
-    assert len(ROWS) == PAGE.count("\n| `") > 20
+    assert len(ROWS) == PAGE.count("\n| `") > 20 and set(SEARCHED) < CASES.keys()

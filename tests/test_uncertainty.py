@@ -12,7 +12,7 @@ from weibull import Weibull
 
 import latentkit as lk
 from latentkit.uncertainty.bootstrap import _matched
-from latentkit.uncertainty.subject import Subject, as_fitted
+from latentkit.uncertainty.fitted import FittedProblem, as_fitted
 
 X, Z = blobs(400, 2, 2, apart=3.5)
 EXTRAS = expected("gmm_extras.json")
@@ -92,6 +92,7 @@ def test_a_structure_with_a_curved_constraint():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("structure", ["VII", "VEI", "VEE", "EEV", "EVV"])
+@pytest.mark.matrix(every=5)
 def test_structures_agree_with_their_parametric_bootstrap(structure):
     x = lk.fit(model := lk.GaussianMixture(2, structure), blobs(300, 3, 2)[0], n_starts=1).sample(2000)[0]
     fit = lk.fit(model, x, n_starts=2)
@@ -102,6 +103,7 @@ def test_structures_agree_with_their_parametric_bootstrap(structure):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("initial", ["free", "stationary"])
+@pytest.mark.matrix(every=2)
 def test_an_hmm(initial):
     truth = {"initial": [0.6, 0.4], "transitions": [[0.8, 0.2], [0.3, 0.7]], "rates": [[2.0], [7.0]]}
     x = lk.from_estimates(lk.HMM(lk.Poisson(), 2), truth).sample([15] * 30)[0].reshape(30, 15, 1)
@@ -282,7 +284,7 @@ def test_the_bootstrap_repeats_counts_weights_and_compiles_nothing_new(compilati
 
 def test_components_that_change_places_are_matched():
     fit = lk.fit(lk.GaussianMixture(2), X)
-    subject = Subject(fit, as_fitted(fit, X, {}, True), condense=False)
+    subject = FittedProblem(fit, as_fitted(fit, X, {}, True), compress=False)
     swapped = subject.problem.layout.ravel(fit.model.take(subject.problem.params(subject.x), np.array([1, 0])), np)
     points = [subject.x * (1 + 1e-3 * i) for i in range(1, 5)]
     np.testing.assert_allclose(_matched(subject, [*points, swapped])[-1], flat(fit.estimates))

@@ -13,7 +13,7 @@ from workloads import Shape, clusters
 
 import latentkit as lk
 from latentkit import sklearn as estimators
-from latentkit.checks import counted
+from latentkit._util.checks import counted
 
 SIZES = 1, 100, 10_000, 1_000_000
 

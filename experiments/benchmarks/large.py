@@ -18,8 +18,8 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 def a_pass(start: lk.Fit, data: Any, count: int = 3) -> float:
     """The least time of an E-step over all rows, once the source has been surveyed."""
-    from latentkit.fitting import Fitter
-    from latentkit.options import Options
+    from latentkit.fitting.fitter import Fitter
+    from latentkit.fitting.options import Options
 
     options = Options.of({"init": start, "algorithm": lk.EM()}, [start.model])
     fitter = Fitter(start.model, options.datasets([start.model], data)[0], options)

@@ -19,7 +19,7 @@ import uncertainty
 import untidy
 from measure import installed
 
-from latentkit.threads import N_THREADS
+from latentkit._util.threads import N_THREADS
 
 SECTIONS = {
     section.__name__: section

@@ -1,1 +1,1 @@
-"""Arrays, tables and files in; checked rows out."""
+"""Turning arrays, tables and files into checked datasets."""

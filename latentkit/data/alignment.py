@@ -1,9 +1,9 @@
-"""Estimates that are given as tables, put in the data's order by their names."""
+"""Reordering estimates that are given as labelled tables, so that they follow the order of the data."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from latentkit.checks import listed
+from latentkit._util.checks import listed
 from latentkit.data.schema import Schema
 from latentkit.data.tables import is_table
 
@@ -13,7 +13,10 @@ def by_name(estimates: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
 
 
 def _aligned(name: str, values: Any, schema: Schema) -> Any:
-    """Along an axis of covariates, one other name may stand for the intercept."""
+    """Reorder each labelled axis to follow the data's columns, covariates or classes.
+
+    An axis of covariates may have one extra name, which is taken for the intercept.
+    """
     if isinstance(values, list | tuple):
         return [_aligned(name, each, schema) for each in values] if is_table(values) else values
     if not is_table(values):
@@ -21,12 +24,14 @@ def _aligned(name: str, values: Any, schema: Schema) -> Any:
     values = values.to_pandas() if hasattr(values, "to_pandas") else values
     for axis, index in enumerate(values.axes):
         labels = [label for label in index if isinstance(label, str)]
-        for names, spare in ((schema.names, 0), (schema.covariates, 1), (schema.classes, len(labels))):
-            if len(others := [label for label in labels if label not in (names or ())]) == len(labels):
+        for names, max_extra in ((schema.names, 0), (schema.covariates, 1), (schema.classes, len(labels))):
+            known = names or ()
+            extra = [label for label in labels if label not in known]
+            if len(extra) == len(labels):
                 continue
-            if len(others) > spare or len(labels) != len(others) + len(names or ()):
-                raise ValueError(f"{name!r} has the names {listed(labels)}, and the data has {listed(names or ())}.")
-            order = [*others, *(names or ())] if names is schema.covariates else [*(names or ()), *others]
+            if len(extra) > max_extra or len(labels) != len(extra) + len(known):
+                raise ValueError(f"{name!r} has the names {listed(labels)}, and the data has {listed(known)}.")
+            order = [*extra, *known] if names is schema.covariates else [*known, *extra]
             values = values.reindex(order, axis=axis)
             break
     return values

@@ -1,23 +1,29 @@
-"""Buffers that compiled code can read in place, a window of fixed shape at a time."""
+"""Buffers that compiled code can read in place, one window of fixed shape at a time."""
 
 import math
 import mmap
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 MAX_BLOCK = 2048  # rows; every size of a block of independent rows divides it
 ALIGNED = 16  # a view that starts at a multiple of this many rows is on a 64-byte boundary
 
 
 def span(n_columns: int) -> int:
-    """Independent rows in the window that one compiled call sees: about 2 MB, whatever the number of rows."""
+    """The number of independent rows that one compiled call sees. They take about 2 MB, however large the data."""
     return max(4, 128 // n_columns) * MAX_BLOCK
 
 
 def grouped_span(n_columns: int, longest: int) -> int:
-    """Rows in a window of whole groups: one of a few sizes, with room for the longest group and its alignment."""
+    """The number of rows in a window of whole groups.
+
+    It is one of a few sizes, and has room for the longest group and its alignment.
+    """
     return max(power_of_two(min(max(2**22 // n_columns, 2**15), 2**19)), power_of_two(longest)) + ALIGNED
 
 
@@ -25,8 +31,8 @@ def power_of_two(least: int) -> int:
     return 1 << (int(least) - 1).bit_length()
 
 
-def allocate(shape: tuple[int, ...], dtype: Any, spare: int) -> np.ndarray:
-    """Room for `shape[0]` rows and `spare` more, on the 64-byte boundary that XLA needs to read without a copy.
+def allocate(shape: tuple[int, ...], dtype: "DTypeLike", spare: int) -> np.ndarray:
+    """Allocate `shape[0] + spare` rows, on the 64-byte boundary that XLA needs to read them without a copy.
 
     The spare rows let the last window have its full shape. Those that are never touched take no physical memory.
     """
@@ -37,7 +43,7 @@ def allocate(shape: tuple[int, ...], dtype: Any, spare: int) -> np.ndarray:
     return raw[offset : offset + size].view(dtype).reshape(shape)
 
 
-def buffered(values: np.ndarray, dtype: Any, spare: int) -> np.ndarray:
+def buffered(values: np.ndarray, dtype: "DTypeLike", spare: int) -> np.ndarray:
     """A copy of `values` in a buffer."""
     buffer = allocate(values.shape, dtype, spare)
     buffer[: len(values)] = values
@@ -52,18 +58,19 @@ def gathered(values: np.ndarray, rows: np.ndarray, spare: int) -> np.ndarray:
 
 
 def slabs(n: int, n_columns: int, least: int = 1) -> Iterator[slice]:
-    """Stretches of rows that fit the cache."""
+    """Cut `n` rows into slabs: slices that are small enough to fit in the CPU's cache."""
     step = max(least, 2**16 // n_columns)
     return (slice(start, min(start + step, n)) for start in range(0, n, step))
 
 
 def mapped_slabs(array: np.ndarray, step: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Stretches of a memory map, each with its first row.
+    """Yield a memory map in slabs of `step` rows, each with the position of its first row.
 
-    Pages that were read are let go, or they would count as the process's memory. A private map may hold changes,
-    which must stay.
+    Pages that have been read are released, or they would count as the process's memory. A copy-on-write map may hold
+    changes, so its pages are kept.
     """
-    shared, base = getattr(array, "mode", "c") != "c", array
+    shared = getattr(array, "mode", "c") != "c"
+    base = array
     while isinstance(base, np.ndarray):
         base = base.base
     for number, start in enumerate(range(0, len(array), step)):
@@ -73,9 +80,10 @@ def mapped_slabs(array: np.ndarray, step: int) -> Iterator[tuple[int, np.ndarray
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The positions in each range, one range after another."""
+    """Concatenate `arange(start, start + length)` for each start and length."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
 def edges_of(lengths: np.ndarray) -> np.ndarray:
+    """The boundaries of consecutive groups with these lengths, from 0 to their sum."""
     return np.concatenate([[0], np.cumsum(lengths)])

@@ -1,6 +1,6 @@
 """What goes with the modelled values of a row: covariates, extras, earlier values, gaps and a known component."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from latentkit.data.tables import Source, as_source, is_table
 
 
 class Conditions(NamedTuple):
-    """Each has a value a row, or is None."""
+    """The arrays that accompany the modelled values. Each has one entry per row, or is None."""
 
     covariates: Any = None  # rows x covariates
     extras: dict[str, Any] | None = None
@@ -18,7 +18,7 @@ class Conditions(NamedTuple):
     observed: Any = None  # rows x columns; False where a cell is missing
     known: Any = None  # the component, or -1
 
-    def map(self, function: Any) -> "Conditions":
+    def map(self, function: Callable[[Any], Any]) -> "Conditions":
         def mapped(values: Any) -> Any:
             if isinstance(values, dict):
                 return {name: function(each) for name, each in values.items()}
@@ -32,9 +32,9 @@ class Conditions(NamedTuple):
 
 
 def is_names(covariates: Any) -> bool:
-    names = (
-        covariates if isinstance(covariates, list | tuple) or getattr(covariates, "inferred_type", "") else [covariates]
-    )
+    """Whether `covariates` is one or more names of columns, rather than values."""
+    several = isinstance(covariates, list | tuple) or getattr(covariates, "inferred_type", "")  # or a pandas index
+    names = covariates if several else [covariates]
     return len(names) > 0 and all(isinstance(name, str) for name in names)
 
 
@@ -49,9 +49,9 @@ def columns_among(covariates: Any, extras: Any) -> list[Any]:
 
 
 def covariate_source(source: Source | None, covariates: Any, names: tuple[str, ...] | None, choose: bool) -> Source:
-    """The covariates, from names in the data or from values of their own.
+    """The covariates as a source, whether they are given as names of the data's columns or as values.
 
-    A table's are put in the order of `names`, and with `choose` it may have other columns too.
+    The columns of a table are put in the order of `names`. With `choose`, it may have other columns too.
     """
     if isinstance(covariates, Source):
         found = covariates
@@ -64,8 +64,9 @@ def covariate_source(source: Source | None, covariates: Any, names: tuple[str, .
         raise ValueError("covariates has no columns. Leave it out.")
     else:
         found = as_source(covariates)
-        if names and found.columns and (np.ndim(covariates) == 2 or getattr(covariates, "name", None)):
-            found = as_source(covariates, names) if choose or sorted(names) == sorted(found.columns) else found
+        has_names = names and found.columns and (np.ndim(covariates) == 2 or getattr(covariates, "name", None))
+        if has_names and (choose or sorted(names or ()) == sorted(found.columns or ())):
+            found = as_source(covariates, names)
     if source is not None and found.shape[0] != source.shape[0]:
         raise ValueError(
             f"covariates needs a row for each of the {source.shape[0]:,} rows, got {found.shape[0]:,}. "
@@ -91,12 +92,17 @@ def as_conditions(source: Source, covariates: Source | None, extras: Mapping[str
     return Conditions(values, others or None)
 
 
-def refuse_missing(conditions: Conditions, names: tuple[str, ...] | None, place: Any) -> None:
+def refuse_missing(conditions: Conditions, names: tuple[str, ...] | None, place: Callable[[int], str]) -> None:
     named = {f"extras[{name!r}]": values for name, values in (conditions.extras or {}).items()}
     for name, values in {"covariate": conditions.covariates, **named}.items():
         if values is not None and not (finite := np.isfinite(values)).all():
             row, *rest = np.argwhere(~finite)[0].tolist()
-            what = name if name in named else f"covariate {repr(names[rest[0]]) if names else rest[0]}"
+            if name in named:
+                what = name
+            elif names:
+                what = f"covariate {names[rest[0]]!r}"
+            else:
+                what = f"covariate {rest[0]}"
             value = values[row, *rest]
             raise ValueError(f"The {what} is {'missing' if np.isnan(value) else value} in {place(row)}.")
 
@@ -108,8 +114,13 @@ def after_lags(lengths: np.ndarray, lags: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def refuse_reordered(data: Any, others: Mapping[str, Any]) -> None:
-    """Rows are paired by position, which pandas users do not expect when two indexes hold the same labels."""
-    for name, values in others.items() if hasattr(data, "index") else ():
+    """Raise if the data and another pandas object have the same index in a different order.
+
+    Rows are paired by position here, whereas pandas users expect them to be paired by label.
+    """
+    if not hasattr(data, "index"):
+        return
+    for name, values in others.items():
         ours, theirs = (getattr(each, "index", None) for each in (data, values))
         if ours is None or theirs is None or not (hasattr(ours, "equals") and hasattr(theirs, "equals")):
             continue

@@ -1,24 +1,29 @@
-"""Missing cells. A dataset holds a harmless stand-in for each, beside a mask of the cells that were observed."""
+"""Missing cells. A dataset holds a harmless placeholder in each, and a mask of the cells that were observed."""
 
 import numpy as np
 
 from latentkit.data.buffers import slabs
 from latentkit.data.summary import SAMPLE, spread
 
-DONORS = 512  # rows
+DONORS = 512  # the rows among which a nearest neighbour is sought
 
 
 def stand_in(x: np.ndarray, coded: list[int]) -> np.ndarray:
-    """Replace each NaN by a middling value of its column, and give the mask of the other cells.
+    """Replace each NaN, in place, by roughly the median of its column, and return the mask of observed cells.
 
-    So code that only needs rough values, such as a start, can ignore the mask.
+    Code that needs only rough values, such as initialisation, can then ignore the mask.
     """
-    observed, values = ~np.isnan(x), np.empty(x.shape[1], x.dtype)
+    observed = ~np.isnan(x)
+    values = np.empty(x.shape[1], x.dtype)
     sample = x if len(x) <= SAMPLE else x[spread(len(x), SAMPLE)]
     for j in range(len(values)):
         seen = sample[~np.isnan(sample[:, j]), j]
-        seen = seen if len(seen) else x[observed[:, j], j]
-        values[j] = np.partition(seen, len(seen) // 2)[len(seen) // 2] if len(seen) else j not in coded
+        if not len(seen):
+            seen = x[observed[:, j], j]
+        if len(seen):
+            values[j] = np.partition(seen, len(seen) // 2)[len(seen) // 2]
+        else:
+            values[j] = 0 if j in coded else 1
     for slab in slabs(*x.shape):
         np.copyto(x[slab], values, where=~observed[slab])
     return observed
@@ -31,8 +36,9 @@ def by_pattern(observed: np.ndarray) -> np.ndarray:
 
 
 def from_neighbours(x: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """Each missing cell taken from the nearest row that has it, so that starts do not see a ridge of stand-ins."""
-    x, donors = x.copy(), np.unique(spread(len(x), DONORS))
+    """Fill each missing cell from the nearest row that has it, so that starts see no ridge of placeholders."""
+    x = x.copy()
+    donors = np.unique(spread(len(x), DONORS))
     z = (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-300) * observed
     theirs, seen = z[donors], observed[donors].astype(float)
     incomplete = np.flatnonzero(~observed.all(axis=1) & observed.any(axis=1))

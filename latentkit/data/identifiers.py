@@ -1,6 +1,6 @@
-"""Columns of numbers that name rows or tell the time, and so measure nothing. Their values give them away.
+"""Recognising, by their values, columns of numbers that are ids or times rather than measurements.
 
-Each function takes the values that are not missing, and where it says so the code of each one's group.
+Each function takes the values that are not missing. Some also take `groups`, the group number of each value.
 """
 
 import math
@@ -8,9 +8,9 @@ import re
 
 import numpy as np
 
-LEAST_ROWS = 10  # for a pattern to be more than chance
+LEAST_ROWS = 10  # the rows needed before a pattern counts as more than chance
 UNIX_SECONDS = (3e8, 2.3e9)  # the years 1979 to 2042
-EXPECTED_TIES = 4.6  # with this many to be expected, a measurement has none once in a hundred times
+EXPECTED_TIES = 4.6  # when this many ties are expected, the chance of none is exp(-4.6), or 1%
 _ROW_NAME = r"(?i:index|row|rownames)|Unnamed: 0|__\w+__"
 _ID = r"(?i:id|.*[\W_]id)|.*[a-z](?:ID|Id)"
 _KEY = r"(?i)(.*[\W_])?(subject|subj|participant|patient|respondent|case|obs|record|sample|key|no|nr|#)\.?"
@@ -40,7 +40,7 @@ def steps_within(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
 
 
 def is_id_by_name(name: str, values: np.ndarray) -> bool:
-    """The values must bear the name out, since a price index is a measurement."""
+    """Whether the name suggests an id and the values agree. The name is not enough: a price index is a measurement."""
     if name == "Unnamed: 0" or re.fullmatch(r"__\w+__", name):  # a table's index, as programs write it
         return True
     if re.fullmatch(_ID, name):
@@ -49,13 +49,13 @@ def is_id_by_name(name: str, values: np.ndarray) -> bool:
 
 
 def counts_rows(values: np.ndarray, groups: np.ndarray | None = None) -> bool:
-    """Whether the values go up by one a row. A short run must start at 0 or 1; a long one may start anywhere."""
+    """Whether the values go up by one in each row. A short run must start at 0 or 1; a long one may start anywhere."""
     steps = steps_within(values, groups)
     return bool((steps == 1).all() and len(steps) >= (2 if values[0] in (0, 1) else LEAST_ROWS))
 
 
 def counts_panel(values: np.ndarray) -> bool:
-    """Whether they number the subjects of a balanced panel, or count each subject's rows and then start again."""
+    """Whether the values number the subjects of a balanced panel, or count the rows within each subject."""
     steps = steps_within(values, None)
     if len(steps) < 2 * LEAST_ROWS or not is_whole(values):
         return False
@@ -70,8 +70,8 @@ def rises_in_every_row(values: np.ndarray, groups: np.ndarray | None = None) -> 
     return len(steps) >= LEAST_ROWS and bool((steps > 0).all()) and is_whole(values)
 
 
-def ticks_evenly(values: np.ndarray, groups: np.ndarray | None = None) -> bool:
-    """As seconds since the start do, or years with a fraction for the month. They may have been rounded."""
+def is_evenly_spaced(values: np.ndarray, groups: np.ndarray | None = None) -> bool:
+    """Whether the values rise in equal steps, up to rounding, as elapsed seconds or fractional years do."""
     steps = steps_within(values, groups)
     return len(steps) >= LEAST_ROWS and bool(steps.min() > 0 and steps.max() < 1.15 * steps.min())
 
@@ -90,11 +90,11 @@ def is_shuffled_id(values: np.ndarray) -> bool:
     if n < 100 or low < 1e6 or math.floor(math.log10(low)) != math.floor(math.log10(high)):
         return False
     distance = np.abs((np.sort(values) - low) / (high - low) - np.linspace(0, 1, n)).max()
-    return bool(distance < 1.5 / math.sqrt(n))  # by Kolmogorov's test, as uniform as long random numbers are
+    return bool(distance < 1.5 / math.sqrt(n))  # Kolmogorov's test of uniformity, which long random ids pass
 
 
 def is_date(values: np.ndarray) -> bool:
-    """Whether they are dates such as 20210301, or Unix times in seconds or their thousandths, down to nanoseconds."""
+    """Whether the values are dates such as 20210301, or Unix times in seconds, milli-, micro- or nanoseconds."""
     low, high = float(values.min()), float(values.max())
     if len(values) < 3 or low == high or low < 1e7:
         return False
@@ -105,7 +105,8 @@ def is_date(values: np.ndarray) -> bool:
     if not (unit >= 1 and high / unit < UNIX_SECONDS[1]) or len(values) < LEAST_ROWS:
         return False
     # Amounts of that size are told from times by their spread, unless they are in order.
-    steps, narrow = steps_within(values, None), high - low < 0.1 * high
+    steps = steps_within(values, None)
+    narrow = high - low < 0.1 * high
     return bool((steps >= 0).all() or (is_whole(values) and (narrow or not (values % (3600 * unit)).any())))
 
 

@@ -1,4 +1,4 @@
-"""From a source to a dataset: one copy, with labels coded, groups brought together and every value checked."""
+"""Copying a source into a dataset, once: labels are coded, groups are brought together and values are checked."""
 
 import functools
 import math
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentkit.checks import counted
+from latentkit._util.checks import counted
+from latentkit._util.threads import parallel_map
 from latentkit.data.buffers import allocate, buffered, edges_of, slabs
 from latentkit.data.conditions import Conditions
 from latentkit.data.dataset import Dataset, Origin, spare_rows
@@ -16,17 +17,16 @@ from latentkit.data.files.options import MISSING
 from latentkit.data.gaps import stand_in
 from latentkit.data.schema import Alphabet, Labels, Schema, Symbol, as_symbol, encode, factorise
 from latentkit.data.tables import Source, as_numbers
-from latentkit.threads import parallel_map
 
-SHARE = 8  # slabs that a thread takes at once, so that two seldom touch the same huge page
+SLABS_PER_TASK = 8  # a thread takes this many at once, so that two threads seldom touch the same huge page
 
 
 class Groups(NamedTuple):
     """The input's groups, numbered in order of first appearance."""
 
     lengths: np.ndarray
-    codes: np.ndarray | None = None  # a group a row, -1 for none; None when the groups simply follow one another
-    column: str | None = None  # that holds the ids
+    codes: np.ndarray | None = None  # each row's group, or -1; None when the groups simply follow one another
+    column: str | None = None  # the column that holds the ids
     ids: list[Symbol] | None = None
 
     def of_rows(self) -> np.ndarray:
@@ -34,8 +34,9 @@ class Groups(NamedTuple):
 
 
 def as_groups(source: Source, groups: Any, lengths: Any) -> Groups | None:
-    n, listed = source.shape[0], source.place.lengths
-    if sum(given is not None for given in (groups, lengths, listed)) > 1:
+    n = source.shape[0]
+    list_lengths = source.place.lengths
+    if sum(given is not None for given in (groups, lengths, list_lengths)) > 1:
         raise ValueError("Give the sequences in one way only: as a list, by groups or by lengths.")
     if groups is not None:
         if isinstance(groups, list | tuple) and len(groups) < n and all(map(source.column_of, groups)):
@@ -52,27 +53,30 @@ def as_groups(source: Source, groups: Any, lengths: Any) -> Groups | None:
         if lengths.sum() != n:
             raise ValueError(f"The lengths sum to {lengths.sum():,.0f}, but the data has {counted(n, 'row')}.")
         return Groups(lengths.astype(int))
-    return None if listed is None else Groups(listed)
+    return None if list_lengths is None else Groups(list_lengths)
 
 
 def _refuse_missing_id(source: Source, codes: np.ndarray, ids: list[Symbol]) -> None:
-    """Among ids that are words NA is one more, such as Namibia. Among numbers it is R's missing value."""
-    marks = [each for each in MISSING[1:] if each in ids] if isinstance(ids[0] if ids else None, str) else []
-    if marks and all(each in marks or str(each).replace(".", "").isdecimal() for each in ids):
-        row = int((codes == ids.index(marks[0])).argmax())
+    """Raise for a marker such as NA among numeric ids. Among words it is an ordinary id, as for Namibia."""
+    if not ids or not isinstance(ids[0], str):
+        return
+    na_values = [each for each in MISSING[1:] if each in ids]
+    if na_values and all(each in na_values or str(each).replace(".", "").isdecimal() for each in ids):
+        row = int((codes == ids.index(na_values[0])).argmax())
         raise ValueError(
-            f"The group of {source.place(row)} is missing ({marks[0]}). Correct that row, or leave it out."
+            f"The group of {source.place(row)} is missing ({na_values[0]}). Correct that row, or leave it out."
         )
 
 
 def as_weights(source: Source, weights: Any, groups: Groups | None) -> np.ndarray:
-    """A weight a row, from one a row or one a group."""
+    """Return one weight per row, given one per row or one per group."""
     if groups is None:
         return source.per_row("weights", weights)
     if groups.ids is not None and hasattr(weights, "items") and len(weights) == len(groups.ids) < source.shape[0]:
         by_id = {as_symbol(key): value for key, value in weights.items()}  # a dict, or a series with an index
-        for name in [name for name in groups.ids if name not in by_id][:1]:
-            raise ValueError(f"weights is keyed by group, and has no entry for {name!r}.")
+        absent = [name for name in groups.ids if name not in by_id]
+        if absent:
+            raise ValueError(f"weights is keyed by group, and has no entry for {absent[0]!r}.")
         weights = [by_id[name] for name in groups.ids]
     weights = np.atleast_1d(source.values("weights", weights))
     if weights.shape == source.shape[:1]:
@@ -89,8 +93,8 @@ class Empty(Enum):
     """Which rows with no values are kept. In a sequence, leaving one out would join its neighbours."""
 
     NONE = auto()
-    INNER = auto()  # those that a row with values follows in their group
-    ALL = auto()  # and also the others that have their covariates
+    INNER = auto()  # those that are followed, in their group, by a row with values
+    ALL = auto()  # those, and any others whose covariates and extras are complete
 
 
 def as_dataset(
@@ -102,23 +106,26 @@ def as_dataset(
     empty: Empty = Empty.NONE,
     conditions: Conditions | None = None,
 ) -> Dataset:
-    """Rows with weight zero are left out, and so are those with no values, unless `empty` keeps them."""
+    """Copy and check a source. Rows of weight zero are left out, and so are empty rows unless `empty` keeps them."""
     conditions = conditions or Conditions()
-    (n, d), place = source.shape, source.place
+    n, d = source.shape
+    place = source.place
     coded: dict[int, np.ndarray] = {}
     alphabets: list[Alphabet | None] = [None] * d
     for j, (alphabet,) in (labels or {}).items():
         coded[j], alphabets[j] = encode(source.cells(j), alphabet, lambda row, j=j: place(row, j))
     spare = spare_rows(d, None if groups is None else edges_of(groups.lengths))
     buffer = allocate((n, d), dtype, spare)
-    observed = None if _copied_whole(source, buffer[:n], coded) else stand_in(buffer[:n], list(coded))
+    observed = None if _copy_is_complete(source, buffer[:n], coded) else stand_in(buffer[:n], list(coded))
     filled = None if observed is None else _kept_rows(np.asarray(observed.any(axis=1)), groups, conditions, empty)
-    kept, origin = filled, Origin(n, n_empty=0 if filled is None else n - int(filled.sum()))
+    kept = filled
+    origin = Origin(n, n_empty=0 if filled is None else n - int(filled.sum()))
     if weights is not None:
         check_weights(weights, filled, source)
         if not (weights > 0).all():
             kept = weights > 0 if filled is None else filled & (weights > 0)
-    rows, edges = None if kept is None else np.flatnonzero(kept), None
+    rows = None if kept is None else np.flatnonzero(kept)
+    edges = None
     if groups is not None:
         _check_groups(source, groups, filled, weights)
         lengths = groups.lengths if rows is None else np.bincount(groups.of_rows()[rows])
@@ -128,12 +135,14 @@ def as_dataset(
         edges = edges_of(lengths[lengths > 0])
         origin = origin._replace(groups=np.flatnonzero(lengths), n_groups=len(groups.lengths), column=groups.column)
     if rows is not None:
-        n, weights = len(rows), None if weights is None else weights[rows]
+        n = len(rows)
+        weights = None if weights is None else weights[rows]
         # Rows that keep their order move forward in place, a slab at a time.
-        for slab in slabs(n, d) if groups is None or groups.codes is None else [slice(n)]:
+        same_order = groups is None or groups.codes is None
+        for slab in slabs(n, d) if same_order else [slice(n)]:
             buffer[slab] = buffer[rows[slab]]
     weights = buffered(weights, dtype, spare) if weights is not None and n else None
-    origin = origin._replace(rows=rows, picked=source.picked, place=place, marks=tuple(source.notes.missing))
+    origin = origin._replace(rows=rows, picked=source.picked, place=place, na_values=tuple(source.notes.missing))
     if observed is not None and not (observed if rows is None else observed[rows]).all():
         conditions = conditions._replace(observed=observed)
     beside = conditions.map(lambda v: buffered(v if rows is None else v[rows], v.dtype, spare))
@@ -147,23 +156,26 @@ def _largest(dtype: np.dtype) -> float:
 
 
 def in_range(x: np.ndarray) -> bool:
-    """False for NaN too."""
+    """Whether every value is small enough to square and sum. NaN is not."""
     return bool(-_largest(x.dtype) < x.min() and x.max() < _largest(x.dtype))
 
 
-def _copied_whole(source: Source, x: np.ndarray, coded: Mapping[int, np.ndarray]) -> bool:
+def _copy_is_complete(source: Source, x: np.ndarray, coded: Mapping[int, np.ndarray]) -> bool:
     """Fill `x`, and say whether no cell is missing. Each slab is checked while it is still in the cache."""
-    write, each = source.writer(x, coded), source.slabs()
+    write = source.writer(x, coded)
+    all_slabs = source.slabs()
 
-    def sound(rows: slice) -> bool:
+    def copy_and_check(rows: slice) -> bool:
         write(rows)
         return in_range(x[rows])
 
-    def faulty(first: int) -> list[slice]:
+    def copy_and_list_faulty(first: int) -> list[slice]:
         with np.errstate(over="ignore"):  # a value that overflows the dtype is named below
-            return [rows for rows in each[first : first + SHARE] if not sound(rows)]
+            return [rows for rows in all_slabs[first : first + SLABS_PER_TASK] if not copy_and_check(rows)]
 
-    found = [rows for some in parallel_map(faulty, range(0, len(each), SHARE)) for rows in some]
+    found = [
+        rows for some in parallel_map(copy_and_list_faulty, range(0, len(all_slabs), SLABS_PER_TASK)) for rows in some
+    ]
     for rows in found:
         if (large := np.abs(x[rows]) >= _largest(x.dtype)).any():
             row, column = np.argwhere(large)[0].tolist()
@@ -173,9 +185,10 @@ def _copied_whole(source: Source, x: np.ndarray, coded: Mapping[int, np.ndarray]
 
 
 def _kept_rows(filled: np.ndarray, groups: Groups | None, conditions: Conditions, empty: Empty) -> np.ndarray | None:
-    """None for all."""
+    """A mask of the rows to keep, or None to keep them all. `filled` marks the rows with an observed value."""
     if empty is not Empty.NONE:
-        codes, kept = np.arange(len(filled)) if groups is None else groups.of_rows(), filled
+        codes = np.arange(len(filled)) if groups is None else groups.of_rows()
+        kept = filled
         if empty is Empty.ALL:
             inputs = [v for v in (conditions.covariates, *(conditions.extras or {}).values()) if v is not None]
             kept = filled | np.all([np.isfinite(v).reshape(len(v), -1).all(axis=1) for v in inputs], axis=0)
@@ -193,7 +206,10 @@ def _fault(value: float, dtype: np.dtype) -> str:
 
 def check_weights(weights: np.ndarray, filled: np.ndarray | None, source: Source) -> None:
     bad = ~(np.isfinite(weights) & (weights >= 0))
-    for row in np.flatnonzero(bad if filled is None else bad & filled)[:1].tolist():
+    if filled is not None:
+        bad = bad & filled
+    if bad.any():
+        row = int(bad.argmax())
         raise ValueError(
             f"The weight of {source.place(row)} is {weights[row]}. Weights must be finite and not negative."
         )
@@ -204,12 +220,15 @@ def _check_groups(source: Source, groups: Groups, filled: np.ndarray | None, wei
         return
     codes = groups.of_rows()
     rows = np.arange(len(codes)) if filled is None else np.flatnonzero(filled)
-    for row in rows[codes[rows] < 0][:1].tolist():
-        raise ValueError(f"The group of {source.place(row)} is missing.")
+    ungrouped = rows[codes[rows] < 0]
+    if len(ungrouped):
+        raise ValueError(f"The group of {source.place(int(ungrouped[0]))} is missing.")
     last = np.full(len(groups.lengths) + 1, -1)
     last[codes[rows]] = rows
     if weights is not None:
-        for row in rows[weights[rows] != weights[last[codes[rows]]]][:1].tolist():
+        unequal = rows[weights[rows] != weights[last[codes[rows]]]]
+        if len(unequal):
+            row = int(unequal[0])
             other = int(last[codes[row]])
             raise ValueError(
                 f"A group or sequence has one weight, but {source.place(row)} has {weights[row]:g} and "

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from latentkit.checks import listed, suggest
+from latentkit._util.checks import listed, suggest
 from latentkit.data.schema import Alphabet, encode, factorise
 from latentkit.data.tables import Source
 
 
 def as_known(source: Source, labels: Any, classes: Alphabet | None) -> tuple[np.ndarray, Alphabet | None]:
-    """A component for each row, -1 where it is unknown, and the components' names if the labels are text.
+    """Return each row's component (-1 if unknown), and the components' names if the labels are text.
 
-    Names are numbered in sorted order, unless `classes` gives them.
+    Names are numbered in sorted order, unless `classes` gives their order.
     """
     cells = source.per_row("labels", labels, numeric=False)
     codes, symbols = factorise(cells)
@@ -32,4 +32,6 @@ def as_known(source: Source, labels: Any, classes: Alphabet | None) -> tuple[np.
                 f"The label in {source.place(int((codes == code).argmax()))} is {symbol}. Labels are text, or "
                 "components numbered from 0, with -1 or a missing value for unknown."
             )
-    return np.array([*symbols, -1], np.int32)[codes], (classes or None) if set(symbols) <= {-1} else None
+    known = np.array([*symbols, -1], np.int32)[codes]
+    all_unknown = set(symbols) <= {-1}
+    return known, classes if classes and all_unknown else None

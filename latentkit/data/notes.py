@@ -10,9 +10,12 @@ _KEY = "latentkit"
 
 @dataclass(frozen=True)
 class Notes:
-    """Columns are keyed by their names in lower case, since the commands may spell those anew."""
+    """What was learned in reading a file.
 
-    missing: list[str] = field(default_factory=list)  # the further marks for a missing value
+    Columns are keyed in lower case, since the commands may change the case of their names.
+    """
+
+    missing: list[str] = field(default_factory=list)  # the user's own markers for a missing value
     assumed: list[str] = field(default_factory=list)  # phrases about how the file is written
     faults: dict[str, list[str]] = field(default_factory=dict)  # the cell that kept a column as text, and what to do
     codes: dict[str, dict[str, float]] = field(default_factory=dict)  # the number behind each value label
@@ -23,7 +26,7 @@ class Notes:
         return _decoded(getattr(table, "attrs", {}).get(_KEY, "{}"))
 
     def attach(self, table: Any) -> None:
-        """As JSON text, because pandas copies `attrs` at every step, and writes them into Parquet files."""
+        """Store the notes as JSON text, since pandas copies `attrs` at every step and writes them to Parquet files."""
         table.attrs = {} if self == Notes() else {_KEY: json.dumps(asdict(self))}
 
 

@@ -1,4 +1,4 @@
-"""The steps of a sequence are taken in the order of the rows, so a table's dates must not say otherwise."""
+"""Checking that a table's dates and times agree with the order of its rows, which is taken as the order of steps."""
 
 import datetime
 import re
@@ -16,14 +16,14 @@ _MONTH = r"[A-Za-z]{3,9}\.?"
 _LIKE_A_DATE = (
     rf"(\d{{4}}([-/.M]\d|-?Q[1-4])|\d\d?[-/.](\d\d?[-/.]\d\d|\d{{4}}\b)|(\d\d?[- ]?)?{_MONTH}[- ]?(\d\d?,? )?\d\d).*"
 )
-# Those that pandas does not guess, as Stata, SAS, Excel and statistical offices write them.
+# Date formats that pandas does not guess, as Stata, SAS, Excel and statistical offices write them.
 _FORMATS = ["%d%b%Y", "%d%b%Y %H:%M:%S", "%d%b%Y:%H:%M:%S", "%d-%b-%y", "%b-%y", "%m/%Y", "%YM%m", "%YQ%m", "%Y-Q%m"]
 _FORMATS += [f"{date} %I:%M{seconds} %p" for date in ("%m/%d/%Y", "%d/%m/%Y", "%m/%d/%y") for seconds in ("", ":%S")]
 _NAMED_LIKE_TIME = r"(?i)t|time|timestamp|date|year|day|week|step|wave|visit|trial"
 
 
 class Kind(IntEnum):
-    """How surely a column tells the time."""
+    """How certain it is that a column holds times, from the least certain to the most."""
 
     COUNT = auto()
     NAMED = auto()  # a count or other distinct numbers, under a name such as "time"
@@ -35,12 +35,15 @@ class Clock(NamedTuple):
 
     name: str  # for messages
     cells: np.ndarray
-    readings: list[np.ndarray]  # as floats, with NaN for missing. A date such as 01/02/2021 has two
+    readings: list[np.ndarray]  # as floats, with NaN for missing. A date such as 01/02/2021 reads two ways
     kind: Kind
 
 
 def refuse_out_of_order(source: Source, groups: np.ndarray) -> None:
-    """Raise if, within some group, time goes back. Of the clocks of the surest kind, one that is in order is enough."""
+    """Raise if time goes backwards within a group.
+
+    Only the clocks of the most certain kind count, and it is enough that one of them is in order.
+    """
     if not isinstance(source, TableSource) or source.notes.keep_order:
         return
     if not groups.any() and any(_is_sorted_iso(source.table.get_column(label)) for label in source.labels.values()):
@@ -50,7 +53,8 @@ def refuse_out_of_order(source: Source, groups: np.ndarray) -> None:
     faults = [[_first_step_back(times, groups) for times in clock.readings] for clock in clocks]
     if not clocks or any(None in each for each in faults):
         return
-    (name, cells, *_), (before, after) = clocks[0], max(filter(None, faults[0]))
+    name, cells, *_ = clocks[0]
+    before, after = max(filter(None, faults[0]))
     raise ValueError(
         f"The steps are out of order: {name} goes back from {cells[before]} to {cells[after]} at "
         f"{source.place(after)}. Sort the rows by it or, if there are several sequences, give the groups. If the rows "
@@ -59,14 +63,14 @@ def refuse_out_of_order(source: Source, groups: np.ndarray) -> None:
 
 
 def may_tell_time(name: str, cells: np.ndarray) -> bool:
-    """For choosing the columns to read, from a file's first rows. The groups are not known then."""
+    """Whether a column may hold times, judged by a file's first rows, before the groups are known."""
     if cells.dtype.kind in "fiu":
         return bool(re.fullmatch(_NAMED_LIKE_TIME, name)) or identifiers.is_whole(cells[cells == cells])
     return bool(_date_readings(cells))
 
 
 def _is_sorted_iso(column: Any) -> bool:
-    """Dates such as 2021-03-01 sort as text does, which is far quicker to see than to parse them."""
+    """Whether a column holds rising dates such as 2021-03-01. Comparing them as text is far quicker than parsing."""
     import narwhals as nw
 
     if column.dtype != nw.String or column.null_count() or not re.match(r"\d{4}-\d\d-\d\d", str(column[0])):
@@ -75,12 +79,13 @@ def _is_sorted_iso(column: Any) -> bool:
 
 
 def _clocks(source: TableSource, groups: np.ndarray) -> Iterator[Clock]:
-    """Those that vary within a group. A row's number or an id says nothing of time, even if it is in order."""
+    """Yield the columns and indexes that may hold times and vary within a group. Ids and row numbers do not count."""
     names = [name for name in source.labels if name not in source.names and not identifiers.named_like_an_id(name)]
     candidates = [(f"the column {name!r}", name, source.raw(name)) for name in names]
     for title, name, cells in [*candidates, *_indexes(source.table.to_native())]:
         numeric = cells.dtype.kind in "fiu"
-        if kind := _kind_of_numbers(name, cells, groups) if numeric else Kind.DATE:
+        kind = _kind_of_numbers(name, cells, groups) if numeric else Kind.DATE
+        if kind is not None:
             readings = [cells.astype(float)] if numeric else _date_readings(cells)
             if readings and np.nan_to_num(identifiers.steps_within(readings[0], groups)).any():
                 yield Clock(title, cells, readings, kind)
@@ -88,7 +93,8 @@ def _clocks(source: TableSource, groups: np.ndarray) -> Iterator[Clock]:
 
 def _kind_of_numbers(name: str, cells: np.ndarray, groups: np.ndarray) -> Kind | None:
     seen = np.isfinite(cells)
-    values, named = cells[seen], re.fullmatch(_NAMED_LIKE_TIME, name)
+    values = cells[seen]
+    named = re.fullmatch(_NAMED_LIKE_TIME, name)
     if not len(values):
         return None
     if identifiers.is_date(values):
@@ -99,9 +105,14 @@ def _kind_of_numbers(name: str, cells: np.ndarray, groups: np.ndarray) -> Kind |
 
 
 def _indexes(table: Any) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Of a pandas table. One of numbers needs a name, since rightly sorting a table leaves its row numbers shuffled."""
+    """Yield the title, name and values of each level of a pandas index.
+
+    A numeric level counts only if it has a name, since sorting a table by time leaves its row numbers shuffled.
+    """
     index: Any = getattr(table, "index", None)
-    for level in map(index.get_level_values, range(index.nlevels)) if hasattr(index, "nlevels") else ():
+    if not hasattr(index, "nlevels"):
+        return
+    for level in map(index.get_level_values, range(index.nlevels)):
         named = level.name is not None and not identifiers.named_like_an_id(str(level.name))
         if named or level.dtype.kind not in "fiu":
             yield f"the index {level.name!r}" if named else "the index", str(level.name), level.to_numpy()
@@ -126,7 +137,7 @@ def _date_readings(cells: np.ndarray) -> list[np.ndarray]:
 
 
 def _formats(cell: str) -> list[str]:
-    """Those that the cell may have, such as with the day first and with the month first."""
+    """The date formats that the cell may have, such as one with the day first and one with the month first."""
     from pandas.tseries.api import guess_datetime_format
 
     if re.match(r"\d{4}-\d\d", cell):

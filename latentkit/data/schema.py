@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentkit.checks import listed, suggest
+from latentkit._util.checks import listed, suggest
 
 MAX_SYMBOLS = 1_000_000
 DECLARE = "Correct it or, if it is meant, declare the labels: lk.Categorical(alphabet=...)."
@@ -25,7 +25,7 @@ class Support(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """A column of symbols, which a model sees as their positions in the alphabet. None takes it from the data."""
+    """A column of symbols, which a model sees as positions in the alphabet. With no alphabet, the data supplies it."""
 
     alphabet: Alphabet | None = None
 
@@ -59,7 +59,7 @@ class Schema(NamedTuple):
         return str(column) if self.names is None else repr(self.names[column])
 
     def position(self, column: str | int, kind: str = "modelled column") -> int:
-        """Of a column that is given by name or by position."""
+        """The position of a column that is given by name or by position."""
         if str(column) in (self.names or ()) and (isinstance(column, str) or not 0 <= column < self.n_columns):
             return (self.names or ()).index(str(column))
         if isinstance(column, int | np.integer) and 0 <= column < self.n_columns:
@@ -70,7 +70,7 @@ class Schema(NamedTuple):
         )
 
     def take(self, columns: Iterable[int]) -> "Schema":
-        """Some of the columns. Those of an array are named by their positions in the whole."""
+        """The schema of some of the columns. Those of an array are named by their positions in the whole."""
         columns = list(columns)
         names = self.names or tuple(map(str, range(self.n_columns)))
         return self._replace(
@@ -88,7 +88,7 @@ class Schema(NamedTuple):
 
 
 def as_symbol(cell: Any) -> Symbol:
-    """Numbers that are equal are one symbol, whatever their type. Text loses the spaces around it."""
+    """The canonical form of a label. Equal numbers are one symbol whatever their type, and text is stripped."""
     if isinstance(cell, numbers.Integral | np.bool_):
         return int(cell)
     if isinstance(cell, numbers.Real):
@@ -106,9 +106,9 @@ def as_alphabet(symbols: Iterable[Any]) -> Alphabet:
 
 
 def factorise(cells: np.ndarray) -> tuple[np.ndarray, list[Symbol]]:
-    """A code for each cell, -1 where it is missing or blank, and the symbols in order of first appearance.
+    """Return a code for each cell (-1 if it is missing or blank), and the symbols in order of first appearance.
 
-    In an array of text, NumPy has made NaN into "nan".
+    The text "nan" counts as missing, since that is what NumPy makes of NaN in an array of text.
     """
     import pandas as pd
 
@@ -151,10 +151,12 @@ def encode(
 
 
 def _refuse_garbled_numbers(codes: np.ndarray, symbols: list[Symbol], place: Callable[[int], str], remedy: str) -> None:
-    """One stray cell, or a decimal comma, makes a reader take a whole column of numbers for text."""
+    """Raise if the labels look like numbers that were read as text because of a stray cell or a decimal comma."""
     texts = {code: symbol for code, symbol in enumerate(symbols) if isinstance(symbol, str)}
     odd = [code for code, text in texts.items() if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)]
+    if not odd:
+        return
     commas = all(re.fullmatch(r"[-+]?\d+,\d+", texts[code]) for code in odd)
-    if odd and (commas or (len(odd) < len(symbols) and np.isin(codes, odd).sum() <= max(1, 0.1 * (codes >= 0).sum()))):
+    if commas or (len(odd) < len(symbols) and np.isin(codes, odd).sum() <= max(1, 0.1 * (codes >= 0).sum())):
         cause = "If that is a decimal comma, read the file with decimal ','." if commas else "The rest are numbers."
         raise ValueError(f"The cell in {place(int((codes == odd[0]).argmax()))} is {texts[odd[0]]!r}. {cause} {remedy}")

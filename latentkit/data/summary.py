@@ -5,24 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from latentkit.checks import listed
+from latentkit._util.checks import listed
 from latentkit.data.buffers import slabs
 from latentkit.data.conditions import Conditions
 from latentkit.data.schema import Schema
 
-SAMPLE = 2048
+SAMPLE = 2048  # the rows by which a column is judged
+GOLDEN_FRACTION = 0.6180339887498949  # the fractional part of the golden ratio
 
 
 def spread(n: int, size: int) -> np.ndarray:
-    """Positions among `n`. Multiples of the golden ratio spread evenly and follow no period that the rows may have."""
-    return (np.arange(size) * 0.6180339887498949 % 1 * n).astype(int)
+    """Choose `size` positions among `n` rows.
+
+    Multiples of the golden ratio spread evenly, and follow no period that the rows may have.
+    """
+    return (np.arange(size) * GOLDEN_FRACTION % 1 * n).astype(int)
 
 
 class Summary:
-    """Facts about the columns, each worked out on first use.
+    """Facts about the columns, each computed on first use.
 
-    A sample settles the usual case. Whatever would be an error is confirmed on all rows. Missing cells hold a
-    middling value of their column, and `conditions.observed` marks the others.
+    Most are judged from a sample, but whatever would be an error is confirmed on all rows. Missing cells hold roughly
+    the median of their column, and `conditions.observed` marks the others.
     """
 
     def __init__(self, x: np.ndarray, schema: Schema, conditions: Conditions, weights: np.ndarray) -> None:
@@ -32,7 +36,7 @@ class Summary:
         self._parts: dict[tuple[int, ...], Summary] = {}
 
     def names(self, columns: np.ndarray) -> str:
-        """'column 2', or "columns 'a', 'b'"."""
+        """The columns as a message names them: "column 2", or "columns 'a', 'b'"."""
         return ("column " if len(columns) == 1 else "columns ") + listed(map(self.schema.name, columns))
 
     def take(self, columns: tuple[int, ...]) -> "Summary":
@@ -96,9 +100,11 @@ class Summary:
 
     @cached_property
     def never_together(self) -> np.ndarray:
-        """Two columns that no row has both of, if there are any."""
+        """A pair of columns that are never observed in the same row, or an empty array if there is none."""
         observed = self.conditions.observed
-        for rows in () if observed is None else (observed[self.sampled], observed):
+        if observed is None:
+            return np.empty(0, int)
+        for rows in (observed[self.sampled], observed):
             counts = sum(rows[slab].T.astype(np.float32) @ rows[slab] for slab in slabs(len(rows), 32))
             if np.all(counts):
                 break
@@ -124,16 +130,16 @@ class Summary:
         """
         if (observed := self.conditions.observed) is not None:  # only complete rows can show it
             x = self.x[observed.all(axis=1)]
-            complete = len(x) > 2 * self.n_columns and Summary(x, self.schema, Conditions(), np.ones(len(x)))
-            return complete.dependent if complete and not complete.constant.any() else np.empty(0, int)
+            if len(x) <= 2 * self.n_columns:
+                return np.empty(0, int)
+            complete = Summary(x, self.schema, Conditions(), np.ones(len(x)))
+            return np.empty(0, int) if complete.constant.any() else complete.dependent
         resolution = self.epsilon * np.maximum(np.abs(self.sample).max(axis=0), self.gaps)
         centre = self.sample.mean(axis=0)
         limit = 16 * np.sqrt(self.n_columns)
         scaled = (self.sample - centre) / self.spreads
-        if (
-            np.linalg.eigvalsh(scaled.T @ scaled / len(scaled))[0]
-            > 1e-10 + np.max(limit * resolution / self.spreads) ** 2
-        ):
+        least_eigenvalue = np.linalg.eigvalsh(scaled.T @ scaled / len(scaled))[0]
+        if least_eigenvalue > 1e-10 + np.max(limit * resolution / self.spreads) ** 2:
             return np.empty(0, int)
         # A column of ones lets the equation have a constant, free of the rounding in `centre`.
         triangle: Any = np.empty((0, self.n_columns + 1))

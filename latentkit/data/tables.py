@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentkit.checks import listed, suggest
+from latentkit._util.checks import listed, suggest
 from latentkit.data.buffers import slabs
 from latentkit.data.notes import Notes
 
@@ -19,7 +19,7 @@ NOT_A_NUMBER = (
 )
 
 
-class Picked(NamedTuple):
+class ColumnPositions(NamedTuple):
     """The columns that were chosen from an array, and how many it had."""
 
     positions: list[int]
@@ -27,11 +27,11 @@ class Picked(NamedTuple):
 
 
 class Places(NamedTuple):
-    """What messages call the input's rows and columns."""
+    """Describes a row or a cell of the input for error messages, as in "row 7, column 'age'"."""
 
     columns: tuple[str, ...] | None = None
     first_row: int = 0
-    lengths: np.ndarray | None = None  # of the items, if the input was a list
+    lengths: np.ndarray | None = None  # of the sequences, if the input was a list of them
 
     def __call__(self, row: int, column: int | None = None) -> str:
         where = f"row {row + self.first_row}"
@@ -46,7 +46,7 @@ class Source(ABC):
 
     shape: tuple[int, int]
     place: Places
-    picked: Picked | None = None
+    picked: ColumnPositions | None = None
     notes: Notes = Notes()
 
     @property
@@ -77,7 +77,7 @@ class Source(ABC):
         return None
 
     def writer(self, out: np.ndarray, coded: Mapping[int, np.ndarray]) -> Callable[[slice], None]:
-        """A function that copies a stretch of rows into `out`. The `coded` columns stand in for the source's."""
+        """A function that copies a stretch of rows into `out`. The `coded` columns replace the source's own."""
         columns = [coded[j] if j in coded else self.numbers(j) for j in range(self.shape[1])]
 
         def write(rows: slice) -> None:
@@ -87,12 +87,13 @@ class Source(ABC):
         return write
 
     def slabs(self) -> list[slice]:
-        """Stretches to copy. Shorter ones would move a wide table's columns a few cells at a time."""
+        """The slices of rows to copy at a time. Shorter ones would copy a wide table only a few cells at a time."""
         return list(slabs(*self.shape, least=256))
 
     def matrix(self) -> np.ndarray:
         """The columns as rows of float64."""
-        write = self.writer(out := np.empty(self.shape), {})
+        out = np.empty(self.shape)
+        write = self.writer(out, {})
         for rows in self.slabs():
             write(rows)
         return out
@@ -102,7 +103,7 @@ class Source(ABC):
         return self.named(values) if isinstance(values, str) else as_numbers(values, name)
 
     def per_row(self, name: str, values: Any, numeric: bool = True) -> np.ndarray:
-        """`values` as one value a row. A string names a column."""
+        """`values` as one value per row. A string names a column."""
         lengths = self.place.lengths
         if lengths is not None and isinstance(values, list | tuple) and len(values) == len(lengths) < self.shape[0]:
             values = np.concatenate([np.ravel(as_cells(each)) for each in values])  # a list, like the data
@@ -140,7 +141,7 @@ def column_name(columns: Sequence[str] | None, column: int) -> str:
 
 
 def as_source(data: Any, columns: Any = None, besides: Sequence[Any] = ()) -> Source:
-    """The `columns` of an array, a table or a list of either.
+    """Wrap the chosen `columns` of an array, a table or a list of either as a `Source`.
 
     By default they are all but those in `besides`, which holds names, or series taken from the table.
     """
@@ -185,7 +186,8 @@ def _joined(data: Any) -> tuple[Any, np.ndarray | None]:
         import pandas as pd
 
         tables = [_frame(item) for item in data]
-        tables = [t.rename({t.columns[0]: tables[0].columns[0]}) if np.ndim(data[0]) == 1 else t for t in tables]
+        if np.ndim(data[0]) == 1:  # series need not have the same name
+            tables = [t.rename({t.columns[0]: tables[0].columns[0]}) for t in tables]
         _refuse_unlike([sorted(map(str, table.columns)) for table in tables], "the columns")
         joined = {name: np.concatenate([t.get_column(name).to_numpy() for t in tables]) for name in tables[0].columns}
         indexes: list[Any] = [item.index for item in data if isinstance(item, pd.DataFrame | pd.Series)]
@@ -216,8 +218,9 @@ class ArraySource(Source):
             if not isinstance(column, int | np.integer) or not 0 <= column < d:
                 raise ValueError(f"An array's columns are chosen by position, 0 to {d - 1}; got {column!r}.")
         self.positions = list(range(d) if columns is None else map(int, columns))
-        self.picked = None if columns is None else Picked(self.positions, d)
-        self.shape, self.place = (n, len(self.positions)), Places()
+        self.picked = None if columns is None else ColumnPositions(self.positions, d)
+        self.shape = (n, len(self.positions))
+        self.place = Places()
 
     def writer(self, out: np.ndarray, coded: Mapping[int, np.ndarray]) -> Callable[[slice], None]:
         if self.picked or coded or self.array.dtype.kind not in "biuf":
@@ -246,7 +249,8 @@ class TableSource(Source):
         if repeated := {name for name in self.names if self.names.count(name) > 1}:
             raise ValueError(f"The column {min(repeated)!r} is listed twice.")
         self._refuse_absent(self.names)
-        self.shape, self.place = (len(self.table), len(self.names)), Places(tuple(self.names), first_row)
+        self.shape = (len(self.table), len(self.names))
+        self.place = Places(tuple(self.names), first_row)
 
     def cells(self, column: int) -> np.ndarray:
         return self.raw(self.names[column])
@@ -268,8 +272,10 @@ class TableSource(Source):
         ]
         if codes := self.notes.codes.get(name.casefold()):
             cells = [codes.get(str(cell), cell) for cell in cells]
-        if (fault := self.notes.faults.get(name.casefold())) and fault[0] in cells:
-            raise self._not_a_number(repr(name), fault[0], cells.index(fault[0]), fault[1])
+        if fault := self.notes.faults.get(name.casefold()):
+            cell, remedy = fault
+            if cell in cells:
+                raise self._not_a_number(repr(name), cell, cells.index(cell), remedy)
         return self._parse(repr(name), cells)
 
     def raw(self, name: str) -> np.ndarray:
@@ -284,7 +290,8 @@ class TableSource(Source):
 
     def other_columns(self, names: Sequence[str]) -> Source:
         other = TableSource(self.table, names, ())
-        other.place, other.notes = self.place._replace(columns=other.columns), self.notes
+        other.place = self.place._replace(columns=other.columns)
+        other.notes = self.notes
         return other
 
     def _series(self, name: str) -> Any:
@@ -338,7 +345,10 @@ def _array(values: Any, name: str) -> np.ndarray:
 
 
 def as_cells(values: Any) -> np.ndarray:
-    """Ids or labels, with None where they are masked. NumPy would turn the numbers of a mixed list into text."""
+    """Ids or labels as an array, with None where they are masked.
+
+    A list becomes an array of objects, since NumPy would turn the numbers of a mixed list into text.
+    """
     if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), np.array(None), values.data)
     return np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)

@@ -1,1 +1,1 @@
-"""The contract, the algorithms, the loop and the search. Nothing here knows any model."""
+"""The algorithms, the fit loop and the search. Nothing here depends on any particular model."""

@@ -1,4 +1,4 @@
-"""The fit loop, as a pure state machine over passes. It keeps the promise of ascent and decides when to stop.
+"""The fit loop, as a pure state machine over passes. It keeps the objective from falling, and decides when to stop.
 
 A pass evaluates the `trial` parameters on all rows. `advance` takes its statistics and objective, decides whether the
 trial becomes the fit, and names the next trial. The same function runs inside `lax.while_loop` when one core holds the
@@ -14,20 +14,36 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from latentkit._compile.trees import Layout
+from latentkit.core.batch import Batch
+from latentkit.core.latent_model import with_classes
+from latentkit.core.model import Model
+from latentkit.core.module import title
+from latentkit.core.numerics import AnyArray, possible
+from latentkit.core.parameters import Params, Stats
+from latentkit.core.rules import Rule
 from latentkit.engine.algorithms import Algorithm, Step
-from latentkit.engine.batch import Batch
-from latentkit.engine.blocks import sum_blocks
-from latentkit.engine.contract import Discrete, Model, Params, Stats, possible
-from latentkit.engine.rules import Rule
-from latentkit.engine.trees import Layout
-from latentkit.engine.windows import Window
+from latentkit.execution.blocks import sum_blocks
+from latentkit.execution.windows import Window
 
 BURST = 256  # the most passes in one compiled call
-PATIENCE = 12  # passes without a gain above rounding, after which no more can be had
+PATIENCE = 12  # the fit has converged after this many passes with no gain above rounding error
+
+# The stopping rule, which `_estimate_remaining_gain` explains.
+CLEAR_GAIN = 16  # a gain is taken as measured if it exceeds this many rounding errors
+MAX_RATE_FACTOR = 1e6  # the rate factor of the slowest convergence that is allowed for
+UNKNOWN_RATE_FACTOR = 1e3  # used while the steps are not shrinking
+RATE_FACTOR_DECAY = 0.8  # the share of an earlier rate factor that still counts after a step
+SAFETY_FACTOR = 4  # multiplies the estimate of the remaining gain
+HARD_RATE_FACTOR = 5.0  # for hard assignments; with the safety factor, it gives twenty times the last gain
+HARD_MAX_RATIO = 4  # for hard assignments, that factor applies while the squared step grows by less than this
+EXTRAPOLATION_DECAY = 0.7  # the largest share of a jump's gain that still counts after a step
+SLOW_RATE_FACTOR = 3  # at this rate factor a recent jump's gain counts once, and at others in proportion
+MAX_EXTRAPOLATIONS = 10  # the most times that it counts
 
 
 class Status(StrEnum):
-    """How a fit ended. Each member equals its name as a string."""
+    """How a fit ended. Each member equals its name in lower case, such as "converged"."""
 
     MAX_PASSES = "max_passes"
     CONVERGED = "converged"
@@ -39,44 +55,46 @@ class Status(StrEnum):
 STATUSES = list(Status)
 RUNNING, CONVERGED, DECREASED, NON_FINITE = range(4)
 
-# What the trial is: the EM step from the fit; a point that may lie outside the model; the EM step from such a point; or
-# a generalised M-step from the fit, shortened.
-PLAIN, JUMP, LANDING, SHORT = range(4)
+# The phase says what the trial is.
+PLAIN = 0  # the EM step from the current fit
+JUMP = 1  # an extrapolated point, which may lie outside the model
+STABILISE = 2  # the EM step from such a point
+SHORT = 3  # a generalised M-step from the current fit, shortened
 
 
-class Gauges(NamedTuple):
+class Convergence(NamedTuple):
     """The loop's scalars. They travel as one vector, which keeps each call cheap."""
 
-    phase: Any
-    status: Any = RUNNING
-    passes: Any = -1  # M-steps whose result has been evaluated; evaluating the start makes it 0
-    objective: Any = -np.inf
-    move: Any = np.inf  # the length of the EM step from the fit
-    curvature: Any = np.inf  # the gain of an EM step over its squared length
-    slowness: Any = 0.0  # the gain that remains over the gain of the last step
-    remaining: Any = np.inf  # that gain; infinite when it cannot be told
-    anchor: Any = -np.inf  # the objective when it last rose by more than rounding
-    idle: Any = 0  # passes since then
-    size: Any = 1.0  # of the trial, as a share of a whole generalised M-step
-    leap: Any = 0.0  # the largest recent gain of a jump
+    phase: AnyArray
+    status: AnyArray = RUNNING
+    passes: AnyArray = -1  # M-steps whose result has been evaluated; evaluating the start makes it 0
+    objective: AnyArray = -np.inf
+    step_length: AnyArray = np.inf  # of the EM step from the current fit
+    curvature: AnyArray = np.inf  # the gain of an EM step, divided by its squared length
+    rate_factor: AnyArray = 0.0  # the remaining gain, divided by the gain of the last step
+    remaining: AnyArray = np.inf  # the estimate of the remaining gain; infinite if there is none
+    last_rise: AnyArray = -np.inf  # the objective when it last rose by more than rounding error
+    idle: AnyArray = 0  # the number of passes since then
+    size: AnyArray = 1.0  # the trial's fraction of a whole generalised M-step
+    extrapolation_gain: AnyArray = 0.0  # the largest recent gain of a jump
 
 
 class Limits(NamedTuple):
-    until: Any  # stop when `passes` reaches this
-    tol: Any
-    epsilon: Any  # of the data's dtype
-    total_weight: Any
-    head_start: Any  # passes that the algorithm is told have gone by, to skip its warm-up
-    seed: Any
+    until: AnyArray  # stop when `passes` reaches this
+    tol: AnyArray
+    epsilon: AnyArray  # the machine epsilon of the data's dtype
+    total_weight: AnyArray
+    head_start: AnyArray  # added to the pass count that the algorithm sees, to skip its warm-up
+    seed: AnyArray
 
 
 class State(NamedTuple):
-    x: Any  # the fit: the last point accepted
-    mapped: Any  # the EM step from it
-    trial: Any
-    evaluation: tuple[Stats, Any]  # of the trial
-    memory: Any
-    gauges: Any
+    x: AnyArray  # the current fit: the last point accepted
+    mapped: AnyArray  # the EM step from it
+    trial: AnyArray
+    evaluation: tuple[Stats, AnyArray]  # the statistics and the objective of the trial
+    memory: Any  # the algorithm's own pytree
+    convergence: AnyArray
 
 
 class Setup(NamedTuple):
@@ -85,61 +103,62 @@ class Setup(NamedTuple):
     layout: Layout
 
 
-def rule_at(setup: Setup, passes: Any, limits: Limits) -> Rule | None:
-    """The algorithm's rule for the E-step that follows that many M-steps. None if the model is not discrete."""
-    if not isinstance(setup.model, Discrete):
+def rule_at(setup: Setup, passes: AnyArray, limits: Limits) -> Rule | None:
+    """The algorithm's rule for the E-step that follows that many M-steps. None if the model has no classes."""
+    if (model := with_classes(setup.model)) is None:
         return None
 
-    def key() -> Any:
+    def key() -> Array:
         return jax.random.fold_in(jax.random.key(limits.seed.astype(np.uint32)), passes.astype(np.uint32))
 
-    return setup.algorithm.rule(setup.model.rule, passes + limits.head_start, key)
+    return setup.algorithm.rule(model.rule, passes + limits.head_start, key)
 
 
-def evaluate(setup: Setup, x: Any, window: Window, rule: Rule | None) -> tuple[Stats, Any]:
+def evaluate(setup: Setup, x: AnyArray, window: Window, rule: Rule | None) -> tuple[Stats, Array]:
     """The statistics and the objective at `x`, summed over the window."""
     params = setup.layout.unravel(x)
     return sum_blocks(lambda batch: e_step(setup.model, params, batch, rule), window)
 
 
-def e_step(model: Model, params: Params, batch: Batch, rule: Rule | None) -> tuple[Stats, Any]:
-    result = model.e_step(params, batch, **({} if rule is None else {"rule": rule}))
+def e_step(model: Model, params: Params, batch: Batch, rule: Rule | None) -> tuple[Stats, Array]:
+    keywords = {} if rule is None else {"rule": rule}
+    result = model.e_step(params, batch, **keywords)
     if not isinstance(result, tuple) or len(result) != 2:
-        raise ValueError(f"{model.title}.e_step must return a pair: (statistics, objective).")
+        raise ValueError(f"{title(model)}.e_step must return a pair: (statistics, objective).")
     if jnp.ndim(result[1]) != 0:
         raise ValueError(
-            f"{model.title}.e_step returned an objective of shape {jnp.shape(result[1])}. "
+            f"{title(model)}.e_step returned an objective of shape {jnp.shape(result[1])}. "
             "Return its weighted sum over the rows."
         )
     return jax.tree.map(jnp.asarray, result)
 
 
 def advance(setup: Setup, state: State, limits: Limits) -> State:
-    """Judge the trial by its evaluation and choose the next one."""
+    """Accept or reject the trial according to its evaluation, and choose the next trial."""
     model, algorithm, layout = setup
-    old = Gauges(*state.gauges)
+    old = Convergence(*state.convergence)
     stats, objective = state.evaluation
     params = layout.unravel(state.trial)
     objective += model.log_prior(params)
-    from_trial = layout.ravel(model.m_step(params, stats), jnp, f"{model.title}.m_step")
+    from_trial = layout.ravel(model.m_step(params, stats), jnp, f"{title(model)}.m_step")
 
     plain, jumping = old.phase == PLAIN, old.phase == JUMP
     stepping = plain | (old.phase == SHORT)
-    sure = stepping & (model.exact | (old.size == 0))  # of ascent, if the model is right
+    must_ascend = stepping & (model.exact | (old.size == 0))  # if the model is correct
     size = jnp.abs(objective) + limits.total_weight
     rounding = 4 * limits.epsilon * size
-    # An EM step is accused of falling only well beyond rounding. A jump gets no such benefit of the doubt.
-    slack = jnp.where(sure, limits.epsilon**0.6 * size, rounding)
+    # An EM step counts as a decrease only well beyond rounding error. A jump gets no such allowance.
+    slack = jnp.where(must_ascend, limits.epsilon**0.6 * size, rounding)
     gain = objective - old.objective
     warming = algorithm.warm_up > 0 and old.passes + limits.head_start < algorithm.warm_up
     accepted = ~jumping & jnp.isfinite(objective) & ((gain >= -slack) | warming)
 
-    # A generalised first M-step may overshoot too, so the point that it leaves from is kept.
+    # A generalised first M-step may overshoot too, so its starting point is kept.
     leaving = jumping & jnp.isinf(old.objective) & (not model.exact)
-    accepted &= possible(objective) | sure | (old.phase == LANDING)
+    accepted &= possible(objective) | must_ascend | (old.phase == STABILISE)
     x = jnp.where(accepted | leaving, state.trial, state.x)
     mapped = jnp.where(accepted | leaving, from_trial, state.mapped)
-    step = Step(x, mapped, layout.ravel(model.scales(layout.unravel(x)), jnp), plain & accepted, ~accepted)
+    step = Step(x, mapped, layout.ravel(model.metric(layout.unravel(x)), jnp), plain & accepted, ~accepted)
     memory, point, jump = algorithm.propose(state.memory, step)
     memory = jax.tree.map(lambda kept, new: jnp.where(jumping, kept, new).astype(kept.dtype), state.memory, memory)
     onward, phase, share = mapped, PLAIN, old.size
@@ -152,70 +171,80 @@ def advance(setup: Setup, state: State, limits: Limits) -> State:
     trial = jnp.where(jumping, from_trial, jnp.where(jump, jnp.where(step.scales == 0, mapped, point), onward))
 
     new = old._replace(
-        phase=jnp.where(jumping, jnp.where(leaving, SHORT, LANDING), jnp.where(jump, JUMP, phase)),
+        phase=jnp.where(jumping, jnp.where(leaving, SHORT, STABILISE), jnp.where(jump, JUMP, phase)),
         size=share,
         passes=old.passes + 1,
         objective=jnp.where(accepted, objective, old.objective),
-        move=step.norm(step.change),
+        step_length=step.norm(step.change),
     )
     rule = rule_at(setup, old.passes, limits)
-    new = _watch(old, new, plain & accepted, rounding, rule is None or rule.smooth)
-    if algorithm.warm_up:  # what was learnt of convergence meanwhile means nothing
-        fresh = Gauges(new.phase, passes=new.passes, objective=new.objective, move=new.move, size=new.size)
+    new = _estimate_remaining_gain(old, new, plain & accepted, rounding, rule is None or rule.smooth)
+    if algorithm.warm_up:  # measures of convergence mean nothing during the warm-up
+        fresh = Convergence(
+            new.phase, passes=new.passes, objective=new.objective, step_length=new.step_length, size=new.size
+        )
         new = jax.tree.map(lambda a, b: jnp.where(warming, a, b), fresh, new)
-    failed = ~accepted & ~jumping & (sure | (jnp.isinf(old.objective) & ~stepping))
+    failed = ~accepted & ~jumping & (must_ascend | (jnp.isinf(old.objective) & ~stepping))
     failure = jnp.where(jnp.isfinite(objective), DECREASED, NON_FINITE)
-    stuck = stepping & accepted & (new.idle >= 4 * PATIENCE) & (limits.tol > 0)  # though steps are still shortened
+    # A fit that has long gained nothing has converged, even if its steps are still being shortened.
+    stuck = stepping & accepted & (new.idle >= 4 * PATIENCE) & (limits.tol > 0)
     converged = ((new.remaining < limits.tol) | stuck) & ~jnp.isnan(mapped).any()
     new = new._replace(status=jnp.where(failed, failure, jnp.where(converged, CONVERGED, RUNNING)))
     return State(x, mapped, trial, state.evaluation, memory, jnp.stack([jnp.asarray(g, float) for g in new]))
 
 
-def _watch(old: Gauges, new: Gauges, stepped: Any, rounding: Any, smooth: bool) -> Gauges:
-    """Estimate the gain that remains.
+def _estimate_remaining_gain(
+    old: Convergence, new: Convergence, stepped: Array, rounding: Array, smooth: bool
+) -> Convergence:
+    """Estimate how much more the objective can gain. `stepped` says whether a plain EM step was just accepted.
 
     Near an optimum, EM's steps shrink by a ratio rho and its gains by rho^2, so a gain g leaves g rho^2 / (1 - rho^2).
-    Just after a jump the fast directions hide the slow ones, so the slowest recent estimate is the one that counts.
-    On a plateau even those say little, so a slow fit also goes on while its jumps keep gaining.
-    Where rounding drowns the gain, it is inferred from the length of the step. Hard assignments shrink by no steady
-    ratio, so there the gain that remains is taken to be twenty times the last.
+    The rate factor is rho^2 / (1 - rho^2). Just after a jump the fast directions hide the slow ones, so the largest
+    recent factor is used. On a plateau even that says little, so a slow fit also goes on while its jumps keep gaining.
+    A gain that is lost in rounding error is inferred from the length of the step. Hard assignments (not `smooth`)
+    shrink by no steady ratio, so for them the remaining gain is taken to be twenty times the last.
     """
     gain = new.objective - old.objective
-    clear = gain > 16 * rounding
-    curvature = jnp.where(stepped & clear, gain / old.move**2, old.curvature)
-    last_gain = jnp.where(clear, gain, jnp.fmin(curvature * old.move**2, jnp.abs(gain) + rounding))
-    ratio = (new.move / old.move) ** 2
-    estimate = jnp.where(ratio < 1, jnp.minimum(ratio / (1 - ratio), 1e6), 1e3)
-    slowness = jnp.where(stepped, jnp.maximum(estimate, 0.8 * old.slowness), old.slowness)
-    slowness = slowness if smooth else jnp.where(ratio < 4, 5.0, 1e3)
-    rose = new.objective > old.anchor + rounding
+    clear = gain > CLEAR_GAIN * rounding
+    curvature = jnp.where(stepped & clear, gain / old.step_length**2, old.curvature)
+    last_gain = jnp.where(clear, gain, jnp.fmin(curvature * old.step_length**2, jnp.abs(gain) + rounding))
+    ratio = (new.step_length / old.step_length) ** 2
+    estimate = jnp.where(ratio < 1, jnp.minimum(ratio / (1 - ratio), MAX_RATE_FACTOR), UNKNOWN_RATE_FACTOR)
+    rate_factor = jnp.where(stepped, jnp.maximum(estimate, RATE_FACTOR_DECAY * old.rate_factor), old.rate_factor)
+    if not smooth:
+        rate_factor = jnp.where(ratio < HARD_MAX_RATIO, HARD_RATE_FACTOR, UNKNOWN_RATE_FACTOR)
+    rose = new.objective > old.last_rise + rounding
     idle = jnp.where(rose, 0, old.idle + 1)
     new = new._replace(
-        curvature=curvature, slowness=slowness, anchor=jnp.where(rose, new.objective, old.anchor), idle=idle
+        curvature=curvature, rate_factor=rate_factor, last_rise=jnp.where(rose, new.objective, old.last_rise), idle=idle
     )
-    leap = jnp.where(
-        stepped, jnp.fmin(0.7, ratio) * old.leap, jnp.fmax(old.leap, jnp.where(jnp.isfinite(gain) & clear, gain, 0))
+    extrapolation_gain = jnp.where(
+        stepped,
+        jnp.fmin(EXTRAPOLATION_DECAY, ratio) * old.extrapolation_gain,
+        jnp.fmax(old.extrapolation_gain, jnp.where(jnp.isfinite(gain) & clear, gain, 0)),
     )
-    remaining = jnp.maximum(last_gain * (4 * slowness + 1), leap * jnp.minimum(slowness / 3, 10))
+    from_steps = last_gain * (SAFETY_FACTOR * rate_factor + 1)
+    from_jumps = extrapolation_gain * jnp.minimum(rate_factor / SLOW_RATE_FACTOR, MAX_EXTRAPOLATIONS)
+    remaining = jnp.maximum(from_steps, from_jumps)
     # A next step that is negligible even if it were the first of a very slow series needs no pass to confirm it.
-    remaining = jnp.minimum(remaining, last_gain * 1e6 * ratio)
-    remaining = jnp.where((new.move == 0) | (idle >= PATIENCE), 0, jnp.nan_to_num(remaining, nan=np.inf))
-    return new._replace(remaining=jnp.where(stepped, remaining, np.inf), leap=leap)
+    remaining = jnp.minimum(remaining, last_gain * MAX_RATE_FACTOR * ratio)
+    remaining = jnp.where((new.step_length == 0) | (idle >= PATIENCE), 0, jnp.nan_to_num(remaining, nan=np.inf))
+    return new._replace(remaining=jnp.where(stepped, remaining, np.inf), extrapolation_gain=extrapolation_gain)
 
 
 def burst(setup: Setup, state: State, window: Window, limits: Limits) -> tuple[State, Float[Array, " burst"]]:
     """Advance at least once, and until the fit ends or reaches `limits.until`. Also gives each pass's objective."""
 
-    def running(carry: tuple[State, Any, Any]) -> Any:
+    def running(carry: tuple[State, Array, AnyArray]) -> Array:
         state, _, count = carry
-        gauges = Gauges(*state.gauges)
-        return (count == 0) | ((gauges.status == RUNNING) & (gauges.passes < limits.until) & (count < BURST))
+        convergence = Convergence(*state.convergence)
+        return (count == 0) | ((convergence.status == RUNNING) & (convergence.passes < limits.until) & (count < BURST))
 
-    def one_pass(carry: tuple[State, Any, Any]) -> tuple[State, Any, Any]:
+    def one_pass(carry: tuple[State, Array, AnyArray]) -> tuple[State, Array, AnyArray]:
         state, history, count = carry
         state = advance(setup, state, limits)
-        history = lax.dynamic_update_index_in_dim(history, Gauges(*state.gauges).objective, count, 0)
-        rule = rule_at(setup, Gauges(*state.gauges).passes + 1, limits)
+        history = lax.dynamic_update_index_in_dim(history, Convergence(*state.convergence).objective, count, 0)
+        rule = rule_at(setup, Convergence(*state.convergence).passes + 1, limits)
         return state._replace(evaluation=evaluate(setup, state.trial, window, rule)), history, count + 1
 
     state, history, _ = lax.while_loop(running, one_pass, (state, jnp.zeros(BURST), np.uint32(0)))

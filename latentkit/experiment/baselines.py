@@ -1,4 +1,4 @@
-"""Clusterers with no likelihood, to set beside the models: scikit-learn's, and divisive analysis."""
+"""Clusterers that have no likelihood, for comparison with the models: scikit-learn's, and divisive analysis."""
 
 import copy
 import inspect
@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from latentkit.checks import listed, suggest, whole_number
+from latentkit._util.checks import listed, suggest, whole_number
 from latentkit.data.dataset import Dataset
-from latentkit.engine import hierarchy
 from latentkit.experiment.config import Spec
-from latentkit.experiment.parts import Parts, located
+from latentkit.experiment.registry import Registry, located
+from latentkit.partitions import hierarchy
 
-# These hold all pairs of rows, which past this many would exhaust the memory and end the whole run.
-MOST_PAIRED = 20_000
-PAIRED = ("AgglomerativeClustering", "AffinityPropagation", "SpectralClustering", "Divisive")
+# These clusterers store a value for every pair of rows. With more rows they would exhaust the memory and end the run.
+MAX_PAIRWISE_ROWS = 20_000
+PAIRWISE = ("AgglomerativeClustering", "AffinityPropagation", "SpectralClustering", "Divisive")
 
 
 @dataclass
 class Divisive:
-    """DIANA (Kaufman and Rousseeuw, 1990)."""
+    """Divisive hierarchical clustering, or DIANA (Kaufman and Rousseeuw, 1990)."""
 
     n_clusters: int
 
@@ -31,8 +31,8 @@ class Divisive:
         return hierarchy.cut("diana", x, whole_number("n_clusters", self.n_clusters, 1, len(x)))
 
 
-def build(parts: Parts, spec: Spec) -> Any:
-    clusterer = parts.build(spec, "baselines", _named)
+def build(registry: Registry, spec: Spec) -> Any:
+    clusterer = registry.build(spec, "baselines", _clusterer_class)
     with located(f"baselines ({spec['name']})"):
         if not hasattr(clusterer, "fit_predict"):
             raise ValueError("a baseline needs a fit_predict method.")
@@ -41,7 +41,7 @@ def build(parts: Parts, spec: Spec) -> Any:
     return clusterer
 
 
-def _named(name: str) -> type:
+def _clusterer_class(name: str) -> type:
     if name == "Divisive":
         return Divisive
     try:
@@ -57,20 +57,21 @@ def _named(name: str) -> type:
 
 
 def labels(clusterer: Any, data: Dataset, seed: int) -> np.ndarray:
-    """A label for each row, and -1 for noise."""
-    clusterer, name = copy.deepcopy(clusterer), type(clusterer).__name__
-    if name in PAIRED and data.n > MOST_PAIRED:
-        raise ValueError(f"{name} holds all pairs of rows, so it is limited to {MOST_PAIRED:,}; got {data.n:,}.")
+    """Fit a copy of the clusterer, and return one label per row. Clusters are numbered from 0, and noise is -1."""
+    name = type(clusterer).__name__
+    clusterer = copy.deepcopy(clusterer)
+    if name in PAIRWISE and data.n > MAX_PAIRWISE_ROWS:
+        raise ValueError(f"{name} holds all pairs of rows, so it is limited to {MAX_PAIRWISE_ROWS:,}; got {data.n:,}.")
     if getattr(clusterer, "random_state", 0) is None:
         clusterer.random_state = seed % 2**32
     weights = {} if data.weights_buffer is None else {"sample_weight": data.weights}
-    if (
-        weights
-        and "sample_weight" not in inspect.signature(getattr(clusterer, "fit", clusterer.fit_predict)).parameters
-    ):
-        raise ValueError(f"{name} takes no weights.")
+    if weights:
+        fit_method = getattr(clusterer, "fit", clusterer.fit_predict)
+        if "sample_weight" not in inspect.signature(fit_method).parameters:
+            raise ValueError(f"{name} takes no weights.")
     found = np.asarray(clusterer.fit_predict(data.x.copy(), **weights))
     if found.shape != (data.n,) or found.dtype.kind not in "iu":
         raise ValueError(f"{name}.fit_predict must give a whole number for each row, got shape {found.shape}.")
+    # The extra -1 in front keeps the lowest code for noise, even if no row is noise.
     codes = np.unique(np.r_[-1, np.maximum(found.astype(int), -1)], return_inverse=True)[1]
     return codes[1:] - 1

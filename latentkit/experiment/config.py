@@ -1,4 +1,4 @@
-"""What a config holds once its sweeps are written out."""
+"""The contents of a config, after its sweeps have been expanded."""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Literal
@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from latentkit.data.files.options import ReadOptions
 from latentkit.experiment.sweeps import single
 
-Spec = dict[str, Any]  # of a model or another part: its name and its arguments
+Spec = dict[str, Any]  # the name and the arguments of a model, a family, a gate or an algorithm
 Errors = Literal["information", "sandwich", "bootstrap", "parametric"]
 
 
@@ -16,6 +16,8 @@ class _Strict:
 
 @dataclass(frozen=True)
 class Simulation(_Strict):
+    """The `[data.simulate]` table."""
+
     model: Spec
     estimates: dict[str, Any]
     n: int
@@ -27,6 +29,8 @@ class Simulation(_Strict):
 
 @dataclass(frozen=True)
 class Data(_Strict):
+    """One variant of the `[data]` table."""
+
     name: str | None = None
     file: str | None = None
     simulate: Simulation | None = None
@@ -66,7 +70,7 @@ class Data(_Strict):
 
 @dataclass(frozen=True)
 class Settings(_Strict):
-    """Keywords of `fit`."""
+    """One variant of the `[fit]` table, whose keys are keywords of `fit`."""
 
     name: str | None = None
     algorithm: Spec | str = "Squarem"
@@ -94,6 +98,6 @@ class Config(_Strict):
     root: str = "."  # the folder that paths are relative to
 
     def written(self) -> dict[str, Any]:
-        """As TOML would hold it, apart from the root."""
+        """The config in the form in which it is written as TOML, without the root."""
         given = {name: value for name, value in asdict(self).items() if value and name != "root"}
         return {name: list(map(single, v)) if isinstance(v, list) else v for name, v in given.items()}

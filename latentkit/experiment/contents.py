@@ -13,19 +13,19 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
+from latentkit._util.writing import DRAFTS, atomic, move
 from latentkit.experiment import manifest
 from latentkit.experiment.manifest import CONFIG, MANIFEST, Manifest
-from latentkit.experiment.parts import digest
-from latentkit.writing import DRAFTS, atomic, move
+from latentkit.experiment.registry import digest
 
 RESULTS, HISTORIES, TIMINGS, REPORT = "results.csv", "histories.csv", "timings.csv", "report.html"
-MODEL, PREDICTIONS = "model.npz", "predictions.csv"  # of `latentkit fit`
+MODEL, PREDICTIONS = "model.npz", "predictions.csv"  # written only by `latentkit fit`
 FITS, WORK = "fits", ".work"
 JOURNAL = f"{WORK}/files.journal"
-_NAMED = (CONFIG, RESULTS, HISTORIES, TIMINGS, REPORT, PREDICTIONS, MODEL)
+_FIXED_NAMES = (CONFIG, RESULTS, HISTORIES, TIMINGS, REPORT, PREDICTIONS, MODEL)
 _FIT_NAME = re.compile(rf"{FITS}/(\d{{5}})\.np[yz]")
 _WORK_NAME = re.compile(r"\d+-(quick|full)\.npz|\d+-(True|False)\.checkpoint|(trial|cv)-\d+\.json|files\.journal")
-_COPYING_SECONDS = 2  # by which the times of a folder's files may change places when it is copied
+_COPYING_SECONDS = 2  # copying a folder may change the order of modification times that are this close
 
 
 def fit_name(number: int, suffix: str = ".npz") -> str:
@@ -33,17 +33,18 @@ def fit_name(number: int, suffix: str = ".npz") -> str:
 
 
 def fit_names(folder: Path, count: int) -> list[str]:
-    """Of the files that there are with the names of the first `count` fits."""
+    """The names of the existing files that are named like one of the first `count` fits."""
     found = (_FIT_NAME.fullmatch(f"{FITS}/{path.name}") for path in sorted((folder / FITS).glob("*")))
     return [match[0] for match in found if match and int(match[1]) < count]
 
 
 def work_files(folder: Path) -> list[Path]:
-    """Those with the names that a run uses until it is finished."""
+    """The existing files that are named like the temporary files of an unfinished run."""
     return [path for path in (folder / WORK).glob("*") if _WORK_NAME.fullmatch(path.name)]
 
 
 def refuse_taken(targets: Iterable[Path], own: Iterable[Path] = ()) -> None:
+    """Raise an error if one of `targets` exists and is not among the run's `own` files."""
     for path in sorted(set(targets) - set(own)):
         if os.path.lexists(path):
             raise ValueError(
@@ -53,21 +54,22 @@ def refuse_taken(targets: Iterable[Path], own: Iterable[Path] = ()) -> None:
 
 
 class RunFolder:
-    """The manifest lists the hash of each file that the run wrote.
+    """A run's folder, with the hash of each file that the run wrote.
 
-    Writing it anew for each of many fits would be slow. So a file is entered in a journal just before it appears, and
-    the journal goes into the manifest when the run ends.
+    The manifest lists the hashes, but rewriting it after each of many fits would be slow. So a file is entered in a
+    journal just before it appears, and the journal is merged into the manifest when the run ends.
     """
 
     def __init__(self, path: Path, record: Manifest) -> None:
         self.path = path
         self.manifest: Manifest = record
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         listed = record["files"] if "files" in record else _unlisted_files(path, record)
         journal = (path / JOURNAL).read_text(errors="replace") if (path / JOURNAL).is_file() else ""
         self._hashes: dict[str, list[str]] = {}  # a file that was being replaced has two, the newer last
         for name, value in [*listed.items(), *re.findall(r"(\S+) (\w{64})\n", journal)]:
-            if name in _NAMED or _FIT_NAME.fullmatch(name):
+            if name in _FIXED_NAMES or _FIT_NAME.fullmatch(name):
                 self._hashes.setdefault(name, []).append(value)
 
     @classmethod
@@ -79,20 +81,23 @@ class RunFolder:
         return name in self._hashes and (self.path / name).exists()
 
     def owns(self, name: str) -> bool:
-        """A file that has been changed since the run wrote it is the user's, unless a power cut has cut it short."""
+        """Whether the file is still as the run wrote it, or was only truncated by a power cut.
+
+        A file that has been changed in any other way belongs to the user.
+        """
         path = self.path / name
-        return self.has(name) and path.is_file() and (digest(path) in self._hashes[name] or _cut_short(path))
+        return self.has(name) and path.is_file() and (digest(path) in self._hashes[name] or _is_truncated(path))
 
     def own_names(self) -> list[str]:
         return list(filter(self.owns, self._hashes))
 
     def add(self, name: str, write: Callable[[Path], object]) -> None:
-        """Have `write` make the file, unless the run has it already."""
+        """Call `write` to make the file, unless the run has written it already."""
         if not self.has(name):
             self.put(name, write)
 
     def put(self, name: str, write: Callable[[Path], object]) -> None:
-        """Have `write` make the file under another name, and then give it this one."""
+        """Call `write` on a temporary path, and then rename the result to `name`."""
         target = self.path / name
         draft = self.path / (FITS if name.startswith(FITS) else WORK) / DRAFTS.replace("*", uuid.uuid4().hex)
         try:
@@ -100,7 +105,8 @@ class RunFolder:
             value = digest(draft)
             with self._lock:
                 self.refuse_if_closed()
-                refuse_taken([] if self.owns(name) else [target])
+                if not self.owns(name):
+                    refuse_taken([target])
                 with (self.path / JOURNAL).open("a") as journal:
                     journal.write(f"{name} {value}\n")
                 self._hashes.setdefault(name, []).append(value)
@@ -109,30 +115,30 @@ class RunFolder:
             draft.unlink(missing_ok=True)
 
     def record(self, **changes: Any) -> None:
-        """Write the manifest, with those changes and the files so far."""
+        """Write the manifest, with the given changes and the hashes of the files written so far."""
         files = {name: hashes[-1] for name, hashes in sorted(self._hashes.items()) if self.has(name)}
         self.manifest = self.manifest | changes | {"files": files}
         with atomic(self.path / MANIFEST) as file:
             file.write(json.dumps(self.manifest, indent=2, ensure_ascii=False).encode())
 
-    def spoil(self) -> None:
-        """So that no run resumes among what is left, if this one is killed while it removes or replaces files."""
+    def invalidate(self) -> None:
+        """Mark the run as impossible to resume, in case the process is killed while it removes or replaces files."""
         self.record(config_sha256="", finished=False)
 
     def remove_scratch(self) -> None:
-        """What a finished run no longer needs. The manifest must have been written."""
+        """Remove the temporary files, which include the journal. The manifest must have been written first."""
         for path in [*work_files(self.path), *(self.path / WORK).glob(DRAFTS), *(self.path / FITS).glob(DRAFTS)]:
             path.unlink()
 
     def clear(self) -> None:
         own = self.own_names()
-        self.spoil()
+        self.invalidate()
         self.remove_scratch()
         for name in [*own, MANIFEST]:
             (self.path / name).unlink()
 
     def close(self) -> None:
-        """After an interruption, a thread may still finish a fit. By then the folder may hold another run."""
+        """Refuse further writes. An interrupted run's thread may finish a fit when the folder holds another run."""
         with self._lock:
             self._closed = True
 
@@ -141,17 +147,20 @@ class RunFolder:
             raise CancelledError
 
 
-def _cut_short(path: Path) -> bool:
+def _is_truncated(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(2)
     return path.parent.name == FITS and (not start or (start == b"PK" and not zipfile.is_zipfile(path)))
 
 
 def _unlisted_files(folder: Path, record: Manifest) -> dict[str, str]:
-    """Release 0.1.0 listed no files, so they follow from what kind of run it was, from how far it got, from how they
-    begin, and from their being no newer than the last file that it wrote."""
-    config, beginnings = {}, dict[str, tuple[bytes, ...]]()
-    beginnings |= dict.fromkeys(fit_names(folder, record["n_fits"]), (b"PK", b"\x93NUMPY"))
+    """The hashes of a run's files, for a manifest that does not list them (as written by release 0.1.0).
+
+    A file counts as the run's if a run of that kind would have written it by that stage, if it begins with the expected
+    bytes, and if it is no newer than the last file that the run wrote.
+    """
+    config = {}
+    beginnings: dict[str, tuple[bytes, ...]] = dict.fromkeys(fit_names(folder, record["n_fits"]), (b"PK", b"\x93NUMPY"))
     with contextlib.suppress(OSError, ValueError):
         config = tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
     if manifest.fingerprint(manifest.settings(config)) == record["config_sha256"]:
@@ -160,7 +169,7 @@ def _unlisted_files(folder: Path, record: Manifest) -> dict[str, str]:
     if record["finished"]:
         beginnings |= dict.fromkeys([RESULTS, HISTORIES, TIMINGS], (b"fit,",))
         latest = (folder / MANIFEST).stat().st_mtime + _COPYING_SECONDS
-    names = [name for name, starts in beginnings.items() if _is_like(folder / name, starts, latest)]
+    names = [name for name, starts in beginnings.items() if _matches(folder / name, starts, latest)]
     if (folder / REPORT).is_file() and record["started"].encode() in (folder / REPORT).read_bytes():
         names.append(REPORT)
     hashes = {name: digest(folder / name) for name in names}
@@ -168,12 +177,12 @@ def _unlisted_files(folder: Path, record: Manifest) -> dict[str, str]:
     by_fit = config.get("search") == "leaders" and [config.get("title")] == [d["file"] for d in record["data"].values()]
     if by_fit and (folder / MODEL).is_file() and digest(folder / MODEL) in hashes.values():
         hashes[MODEL] = digest(folder / MODEL)
-        if _is_like(folder / PREDICTIONS, (b"row,",), (folder / MODEL).stat().st_mtime + _COPYING_SECONDS):
+        if _matches(folder / PREDICTIONS, (b"row,",), (folder / MODEL).stat().st_mtime + _COPYING_SECONDS):
             hashes[PREDICTIONS] = digest(folder / PREDICTIONS)
     return hashes
 
 
-def _is_like(path: Path, beginnings: tuple[bytes, ...], latest: float) -> bool:
+def _matches(path: Path, beginnings: tuple[bytes, ...], latest: float) -> bool:
     if not path.is_file() or path.stat().st_mtime > latest:
         return False
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Taking a folder for a run, without mixing two runs and without overwriting anything that is not the run's own."""
+"""Claiming a folder for a run, without mixing two runs or overwriting a file that is not the run's own."""
 
 import contextlib
 import os
@@ -11,12 +11,12 @@ from pathlib import Path
 import filelock
 import tomli_w
 
-from latentkit.checks import listed
+from latentkit._util.checks import listed
+from latentkit._util.writing import atomic
 from latentkit.experiment import contents, manifest
 from latentkit.experiment.contents import FITS, HISTORIES, RESULTS, TIMINGS, WORK, RunFolder, refuse_taken
 from latentkit.experiment.manifest import CONFIG, Manifest
 from latentkit.experiment.plan import Plan
-from latentkit.writing import atomic
 
 LOCK, NEXT = ".latentkit-lock", ".latentkit-next"
 
@@ -25,35 +25,37 @@ LOCK, NEXT = ".latentkit-lock", ".latentkit-next"
 def claimed(
     folder: Path, plan: Plan, overwrite: bool, outputs: Sequence[str], config_file: Path | None = None
 ) -> Iterator[RunFolder]:
-    """Lock the folder, and give the place to work in. `outputs` names the files to come besides the tables.
+    """Lock the folder, and yield the `RunFolder` to write in. `outputs` names the files to write besides the tables.
 
-    A run that is to replace another works in a folder within, and takes the other's place only if it ends well.
+    A run that will replace another works in a subfolder, and replaces the other only if it ends without an error.
     """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, and a run needs a folder. Choose another --out.")
-    inputs = [path for path in (config_file, *(supply.path for supply in plan.supplies)) if path]
+    inputs = [path for path in (config_file, *(source.path for source in plan.sources)) if path]
     for path in inputs:
         if folder.resolve().is_relative_to(path.resolve()):
             raise ValueError(f"{folder} is inside the data, {path}. Choose another --out.")
-    names, new = [CONFIG, RESULTS, HISTORIES, TIMINGS, *outputs], manifest.describe(plan)
+    names = [CONFIG, RESULTS, HISTORIES, TIMINGS, *outputs]
+    new = manifest.describe(plan)
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         old = RunFolder.found_at(folder)
-        replaced = old if old and (overwrite or _gives_way(old, plan, new)) else None
+        replaced = old if old and (overwrite or _may_replace_unasked(old, plan, new)) else None
         if replaced:
             _refuse_to_replace(replaced, names, plan.size, inputs)
             old = _earlier_replacement(folder / NEXT, plan, new, inputs)
-        place = _resumed(old, new, names) if old else _begun(folder / NEXT if replaced else folder, new, names)
-        with contextlib.closing(place):
-            place.add(CONFIG, partial(_write_config, plan, folder))
-            yield place
-            place.record()
+        destination = folder / NEXT if replaced else folder
+        run_folder = _resumed(old, new, names) if old else _begun(destination, new, names)
+        with contextlib.closing(run_folder):
+            run_folder.add(CONFIG, partial(_write_config, plan, folder))
+            yield run_folder
+            run_folder.record()
         if replaced:
             _refuse_to_replace(replaced, names, plan.size, inputs)  # the folder may have changed meanwhile
-            _replace(replaced, place)
-        (replaced or place).remove_scratch()
+            _replace(replaced, run_folder)
+        (replaced or run_folder).remove_scratch()
         for path in (folder / WORK, folder / NEXT / WORK, folder / NEXT / FITS, folder / NEXT):
-            with contextlib.suppress(OSError):  # unless it is empty, it stays
+            with contextlib.suppress(OSError):  # a folder that is not empty stays
                 path.rmdir()
 
 
@@ -66,8 +68,8 @@ def _locked(folder: Path) -> Iterator[None]:
         raise ValueError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
 
 
-def _gives_way(old: RunFolder, plan: Plan, new: Manifest) -> bool:
-    """False for the same run. Another is replaced unasked only if it has not one fit, and is otherwise an error."""
+def _may_replace_unasked(old: RunFolder, plan: Plan, new: Manifest) -> bool:
+    """Whether the folder holds a different run with no finished fit. A different run that has fits is an error."""
     changes = _changes(old, plan, new)
     has_fits = any(name.startswith(FITS) for name in old.own_names()) or any((old.path / WORK).glob("*.npz"))
     if changes and has_fits:
@@ -88,7 +90,7 @@ def _refuse_to_replace(old: RunFolder, names: Sequence[str], n_fits: int, inputs
 
 
 def _earlier_replacement(path: Path, plan: Plan, new: Manifest, inputs: Sequence[Path]) -> RunFolder | None:
-    """One that was interrupted, if it is this run. Any other was abandoned, and is cleared away."""
+    """The interrupted replacement in `path`, if it is the planned run. Any other was abandoned, and is removed."""
     found = RunFolder.found_at(path)
     if found is None or not _changes(found, plan, new):
         return found
@@ -101,13 +103,16 @@ def _begun(path: Path, new: Manifest, names: Sequence[str]) -> RunFolder:
     targets = [path / name for name in (*names, *contents.fit_names(path, new["n_fits"]))]
     refuse_taken([*targets, *contents.work_files(path)])
     _make_folders(path)
-    place = RunFolder(path, new)
-    place.record()
-    return place
+    run_folder = RunFolder(path, new)
+    run_folder.record()
+    return run_folder
 
 
 def _resumed(old: RunFolder, new: Manifest, names: Sequence[str]) -> RunFolder:
-    """The tables of a finished run may have been edited, since it is left as it is. No fit of another may be used."""
+    """Check that the run can go on in its folder.
+
+    A finished run is left as it is, so its tables may have been edited. An unfinished run must own every fit there.
+    """
     finished = old.manifest["finished"] and old.has(RESULTS) and old.has(HISTORIES)
     fits = [] if finished else contents.fit_names(old.path, new["n_fits"])
     refuse_taken(old.path / name for name in names if not old.has(name))
@@ -130,10 +135,13 @@ def _write_config(plan: Plan, folder: Path, path: Path) -> None:
 
 
 def _replace(old: RunFolder, new: RunFolder) -> None:
-    """The files are copied, so that the new run stays whole and the same command can finish this if it is killed."""
+    """Put the files of `new` in place of those of `old`.
+
+    They are copied and not moved, so that the same command can finish the replacement if the process is killed.
+    """
     names = new.own_names()
     dropped = set(old.own_names()) - set(names)
-    old.spoil()
+    old.invalidate()
     _make_folders(old.path)
     for name in dropped:
         (old.path / name).unlink()

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from latentkit.checks import listed, suggest
+from latentkit._util.checks import listed, suggest
 from latentkit.experiment.config import Config, Data, Settings, Simulation
 from latentkit.experiment.sweeps import expanded
 
@@ -35,7 +35,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def load(config: str | os.PathLike[str] | Mapping[str, Any], folder: Path | None = None) -> Config:
-    """Paths are relative to a file's own folder, and in a dict to `folder` or the working one."""
+    """Read and validate a config, and expand its sweeps.
+
+    Paths in a file are relative to that file's folder. Paths in a dict are relative to `folder`, or by default to the
+    working directory.
+    """
     if not isinstance(config, Mapping):
         return load({"title": Path(config).stem, **read_toml(Path(config))}, Path(config).parent)
     given = json.loads(json.dumps(dict(config), default=_plain))
@@ -44,8 +48,10 @@ def load(config: str | os.PathLike[str] | Mapping[str, Any], folder: Path | None
     if isinstance(given.get("criteria"), str):
         given["criteria"] = [given["criteria"]]
     for data in given.get("data", ()):
-        for name in data.keys() & {"columns", "covariates", "missing", "text"} if isinstance(data, dict) else ():
-            data[name] = [data[name]] if isinstance(data[name], str | int | float) else data[name]
+        if isinstance(data, dict):
+            for name in data.keys() & {"columns", "covariates", "missing", "text"}:
+                if isinstance(data[name], str | int | float):
+                    data[name] = [data[name]]
     for name in given.keys() & {"models", "baselines"}:
         given[name] = [{"name": each} if isinstance(each, str) else each for each in given[name]]
     try:
@@ -64,12 +70,13 @@ def _plain(value: Any) -> Any:
 
 
 def _explained(errors: list[Any]) -> str:
-    """A misspelt key also leaves one missing, so it is reported first."""
+    """One message for pydantic's errors. An unknown key comes first, since a misspelt key also leaves one missing."""
     error = min(errors, key=lambda each: not each["type"].startswith("unexpected"))
     *parents, key = [part for part in error["loc"] if isinstance(part, str)] or [""]
     while ".".join(parents) not in SECTIONS:  # the rest names a member of a union
         *parents, key = parents
-    where, types = ".".join([*parents, key]), typing.get_type_hints(SECTIONS[".".join(parents)])
+    where = ".".join([*parents, key])
+    types = typing.get_type_hints(SECTIONS[".".join(parents)])
     known = [name for name in types if not name.startswith("_")]
     if error["type"].startswith("unexpected"):
         homes = [name or "the top, above any [table]" for name, each in SECTIONS.items() if key in each.__annotations__]
@@ -78,7 +85,7 @@ def _explained(errors: list[Any]) -> str:
     if error["type"] == "missing":
         return f"The config needs the key {where!r}."
     hint = ""
-    with contextlib.suppress(AttributeError):  # unless the choices are words
+    with contextlib.suppress(AttributeError):  # there is a suggestion only if the choices are words
         hint = suggest(error["input"], typing.get_args(types[key]))
     if isinstance(error["input"], list) and types[key] == list[str] | None:
         hint = f" To try several lists, write {key} = {{ sweep = [[...], [...]] }}."

@@ -1,4 +1,4 @@
-"""What a run depended on, and how two runs' records differ."""
+"""The manifest, which records what a run depended on, and the differences between two manifests."""
 
 import functools
 import hashlib
@@ -13,9 +13,9 @@ from typing import Any
 
 import jax
 
-import latentkit
+from latentkit._util.threads import N_THREADS
+from latentkit._util.version import VERSION
 from latentkit.experiment.plan import Plan
-from latentkit.threads import N_THREADS
 
 FORMAT = 1
 MANIFEST, CONFIG = "manifest.json", "config.toml"
@@ -28,33 +28,35 @@ def fingerprint(value: Any) -> str:
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
-    """What the results depend on."""
+    """The keys of a config that affect the results."""
     return {name: value for name, value in config.items() if name not in ("root", "title", "description")}
 
 
 @functools.cache
-def _source() -> str:
-    """A version number stays the same while the code is being changed."""
-    files = sorted(Path(latentkit.__file__).parent.rglob("*.py"))
+def _source_hash() -> str:
+    """A hash of latentkit's own code, which can change while the version number stays the same."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def describe(plan: Plan) -> Manifest:
+    """The manifest of a run that is about to start."""
     config = plan.config
     packages = ["jax", "jaxlib", "equinox", "optax", "numpy", "scipy", "pandas"]
-    packages += ["scikit-learn"] * bool(plan.baselines and "sklearn" in sys.modules)
-    versions = {"latentkit": latentkit.__version__, "latentkit_source": _source(), "python": platform.python_version()}
-    data = zip(plan.data_names, plan.supplies, strict=True)
+    if plan.baselines and "sklearn" in sys.modules:
+        packages.append("scikit-learn")
+    versions = {"latentkit": VERSION, "latentkit_source": _source_hash(), "python": platform.python_version()}
+    data = zip(plan.data_names, plan.sources, strict=True)
     return {
         "format": FORMAT,
         "finished": False,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "n_fits": plan.size,
-        "files": {},  # the SHA-256 of each that the run has written
+        "files": {},  # the SHA-256 of each file that the run has written
         "seeds": config.seeds,
         "config_sha256": fingerprint(settings(config.written())),
-        "data": {name: supply.record(config.seeds) for name, supply in data},
-        "plug_ins": plan.parts.hashes,
+        "data": {name: source.record(config.seeds) for name, source in data},
+        "plug_ins": plan.registry.hashes,
         "versions": versions | {name: _version(name) for name in packages},
         "platform": {
             "system": platform.platform(),
@@ -74,7 +76,8 @@ def read(folder: Path) -> Manifest:
         raise FileNotFoundError(f"{folder} is not the folder of a run: it has no {MANIFEST}.")
     try:
         manifest = json.loads(path.read_bytes())
-        newer, version = manifest["format"] > FORMAT, manifest["versions"]["latentkit"]
+        newer = manifest["format"] > FORMAT
+        version = manifest["versions"]["latentkit"]
         if not newer and (lacking := _REQUIRED - manifest.keys()):
             raise KeyError(*lacking)
     except (ValueError, LookupError, TypeError) as error:
@@ -82,13 +85,13 @@ def read(folder: Path) -> Manifest:
     if newer:
         raise ValueError(
             f"{folder} has format {manifest['format']}, written by latentkit {version}, and latentkit "
-            f"{latentkit.__version__} reads formats up to {FORMAT}. Upgrade latentkit."
+            f"{VERSION} reads formats up to {FORMAT}. Upgrade latentkit."
         )
     return manifest
 
 
 def file_hashes(manifest: Manifest) -> dict[str, str]:
-    """Of the data files and the plug-ins."""
+    """The hash of each data file and each plug-in, by its path."""
     return {each["file"]: each["sha256"] for each in manifest["data"].values() if each["file"]} | manifest["plug_ins"]
 
 
@@ -101,7 +104,7 @@ def changes_in(old: Manifest, new: Manifest, *names: str) -> list[str]:
 
 
 def differences(old: Any, new: Any, where: str = "") -> Iterator[str]:
-    """A phrase for each place in which two records differ."""
+    """Yield a phrase for each place in which two nested records differ."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
             yield from differences(old.get(name), new.get(name), f"{where}.{name}".lstrip("."))

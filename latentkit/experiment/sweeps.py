@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 MAX_FITS = 100_000
-# Settings whose one value is a list. Those with a dot are such only in that table.
+LONG_TEXT = 60  # a list or table with this many characters is numbered in the results instead of shown
+# Settings for which a list is a single value and not a sweep. A dotted name applies only within that table.
 LISTS = {
     "columns",
     "covariates",
@@ -23,13 +24,13 @@ LISTS = {
     "prior.mean",
     "prior.scale",
 }
-TABLES = {"estimates", "init", "fixed"}  # and those whose one value is a table of arrays
-COLUMNS = {"groups", "weights", "labels", "truth", "trials", "offset"}  # any text may name a column
+TABLES = {"estimates", "init", "fixed"}  # settings for which a table of arrays is a single value
+COLUMNS = {"groups", "weights", "labels", "truth", "trials", "offset"}  # these name a column, even with "1:3"
 DEFAULT = "default"  # stands for leaving a setting out, since TOML has no null
 
 
 def expanded(value: Any, where: str, key: str = "") -> list[Any]:
-    """Each value that `value` stands for, once. None is a setting that is left out."""
+    """The distinct values that `value` stands for. None stands for a setting that is left out."""
     found = _expanded(value, where, key)
     return list({json.dumps(each, sort_keys=True): each for each in found}.values())
 
@@ -77,7 +78,7 @@ def refuse_past_limit(count: int, where: str) -> None:
 
 
 def single(value: Any, key: str = "") -> Any:
-    """The way to write `value` so that it stands for itself alone."""
+    """Write `value` so that it is not read as a sweep."""
     if isinstance(value, dict) and key not in LISTS | TABLES and value.keys() not in ({"value"}, {"sweep"}):
         return {name: single(each, name) for name, each in value.items() if each is not None}
     try:
@@ -87,7 +88,7 @@ def single(value: Any, key: str = "") -> Any:
 
 
 def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """With dotted names for nested settings. A part's name stands under the part's own key."""
+    """Flatten nested settings into dotted names. A nested `name` goes under its parent's key, such as "family"."""
     found = {}
     for name, value in settings.items():
         if isinstance(value, dict) and name not in TABLES:
@@ -98,21 +99,25 @@ def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def varying(variants: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For each variant, the settings in which some differ. A long value is numbered instead of shown."""
-    flats, found = list(map(flat, variants)), [{} for _ in variants]
+    """For each variant, its values of the settings that differ between variants. A long value becomes a number."""
+    flats = list(map(flat, variants))
+    found = [{} for _ in variants]
     for name in dict.fromkeys(itertools.chain(*flats)):
         texts = [json.dumps(each.get(name), ensure_ascii=False) for each in flats]
         numbers = {text: i for i, text in enumerate(dict.fromkeys(texts))}
+        if len(numbers) < 2:
+            continue
         for own, settings, text in zip(found, flats, texts, strict=True):
-            if len(numbers) > 1 and (value := settings.get(name)) is not None:
-                own[name] = (
-                    value if not isinstance(value, list | dict) else text if len(text) < 60 else f"#{numbers[text]}"
-                )
+            value = settings.get(name)
+            if isinstance(value, list | dict):
+                own[name] = text if len(text) < LONG_TEXT else f"#{numbers[text]}"
+            elif value is not None:
+                own[name] = value
     return found
 
 
 def labels(names: Sequence[str], variants: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each variant's name, with the settings that tell it from others of that name."""
+    """Each variant's name, followed by the settings that distinguish it from other variants of that name."""
     found = list(names)
     for name in set(names):
         same = [i for i, each in enumerate(names) if each == name]

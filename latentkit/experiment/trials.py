@@ -5,107 +5,122 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentkit.checks import is_outside_fault, sentences
+import numpy as np
+
+from latentkit._util.checks import is_outside_fault, sentences
+from latentkit._util.progress import Progress
+from latentkit._util.threads import parallel_map
+from latentkit.api.selection import Selection, selection_of
+from latentkit.data.dataset import Dataset
 from latentkit.experiment import baselines, scoring
-from latentkit.experiment.parts import cause
 from latentkit.experiment.plan import Plan, Trial
+from latentkit.experiment.registry import cause
 from latentkit.experiment.store import Store
-from latentkit.progress import Progress
-from latentkit.result import Fit
+from latentkit.results.record import Record
 from latentkit.selection.criteria import Score
-from latentkit.selection.ranking import Selection
-from latentkit.selection.select import fit_candidates
-from latentkit.threads import parallel_map
+from latentkit.selection.sweep import fit_candidates
 
 Row = dict[str, Any]
 
 
 @dataclass
-class Work:
-    """What `store` holds is not done again. `done` is told of each fit."""
+class TrialRunner:
+    """Runs the fits of one trial, except those that `store` already holds. `on_fit` is called after each."""
 
     plan: Plan
     trial: Trial
     store: Store
-    done: Callable[[], None] = lambda: None
+    on_fit: Callable[[], None] = lambda: None
     seconds: dict[int, float] = field(default_factory=dict)
+    datasets: list[Dataset] = field(default_factory=list)  # the rows as each model read them, once they are fitted
 
     def __post_init__(self) -> None:
-        self.supply = self.plan.supplies[self.trial.data]
-        self.table = self.supply.table(self.trial.seed)
+        self.source = self.plan.sources[self.trial.data]
+        self.table = self.source.table(self.trial.seed)
 
     def select(self, progress: Progress) -> Selection:
-        config, ids, judge = self.plan.config, self.trial.ids, self.plan.judge(self.trial, self.table)
+        config, ids = self.plan.config, self.trial.ids
+        candidates = self.plan.candidates(self.trial, self.table)
         staged = config.search == "leaders"
 
-        def fit_one(i: int, quick: bool) -> Fit:
-            def fresh() -> Fit:
+        def fit_one(i: int, quick: bool) -> Record:
+            def fresh() -> Record:
                 start = time.perf_counter()
                 try:
-                    return judge.fit(i, quick, self.store.checkpoint(f"{ids[i]}-{quick}") if judge.streams else None)
+                    checkpoint = self.store.checkpoint(f"{ids[i]}-{quick}") if candidates.streams else None
+                    return candidates.fit(i, quick, checkpoint)
                 except Exception as error:
                     if is_outside_fault(error):
                         raise
                     raise ValueError(cause(error)) from error
                 finally:
                     self.seconds[i] = self.seconds.get(i, 0) + time.perf_counter() - start
-                    self.done()
+                    self.on_fit()
 
-            return self.store.fit(ids[i], judge.models[i], fresh, ("quick" if quick else "full") if staged else None)
+            stage = "quick" if quick else "full"
+            return self.store.fit(ids[i], candidates.models[i], fresh, stage if staged else None)
 
-        fits, errors = fit_candidates(judge, config.criteria if staged else [], progress, fit_one)
+        fits, errors = fit_candidates(candidates, config.criteria if staged else [], progress, fit_one)
         for number, fit in zip(ids, fits, strict=True):
             if fit and staged:
                 self.store.keep(number, fit)
 
         def held_out(i: int) -> Score:
-            """One candidate at a time, since its folds are fits that should not be lost either."""
+            """Cross-validate one candidate and save its score, so that an interruption does not lose its folds."""
             alone = [fit if j == i else None for j, fit in enumerate(fits)]
-            return Score(*self.store.record(f"cv-{ids[i]}", lambda: judge.scores("cv", alone, progress)[i]))
+            return Score(*self.store.record(f"cv-{ids[i]}", lambda: candidates.scores("cv", alone, progress)[i]))
 
         scores = {
-            name: parallel_map(held_out, range(len(fits))) if name == "cv" else judge.scores(name, fits, progress)
+            name: parallel_map(held_out, range(len(fits))) if name == "cv" else candidates.scores(name, fits, progress)
             for name in config.criteria
         }
-        return Selection(fits, errors, config.criteria[0], scores, judge)
+        self.datasets = candidates.datasets
+        return selection_of(fits, errors, config.criteria[0], scores, candidates)
 
     def rows(self, choice: Selection | None = None) -> list[Row]:
-        """Each also has the seconds that its fit took just now, and its history."""
-        plan, trial, labels = self.plan, self.trial, self.supply.truth(self.table)
+        """One row of results per fit. Each also holds the fit's history, and the seconds it took in this process."""
+        plan, trial = self.plan, self.trial
+        labels = self.source.truth(self.table)
         rows = self._of_baselines(labels) if trial.settings is None else self._of_models(choice, labels)
         head = {"data": plan.data_names[trial.data], "seed": trial.seed, "settings": None}
-        swept, variants = plan.swept["data"][trial.data], plan.swept["model"][len(plan.models) :]
-        if trial.settings is not None:
+        swept = plan.swept["data"][trial.data]
+        if trial.settings is None:
+            variants = plan.swept["model"][len(plan.models) :]  # the baselines come after the models
+        else:
             head["settings"] = plan.settings_names[trial.settings]
-            swept, variants = swept | plan.swept["fit"][trial.settings], plan.swept["model"]
+            swept = swept | plan.swept["fit"][trial.settings]
+            variants = plan.swept["model"]
         return [
             {"fit": number, **head, **row, **swept, **variants[i], "seconds": self.seconds.get(i)}
             for i, (number, row) in enumerate(zip(trial.ids, rows, strict=True))
         ]
 
-    def _of_models(self, choice: Selection | None, labels: Any) -> list[Row]:
-        choice, rows = choice or self.select(Progress(False)), []
-        records, simulator = dict(zip(choice.ranking, choice.records(), strict=True)), self.supply.simulator
+    def _of_models(self, choice: Selection | None, labels: np.ndarray | None) -> list[Row]:
+        choice = choice or self.select(Progress(False))
+        records = dict(zip(choice.ranking, choice.records(), strict=True))
+        truth = self.source.simulator.truth if self.source.simulator else None
+        rows = []
         for i, fit in enumerate(choice.fits):
-            rows.append(row := records[i] | {"model": self.plan.model_names[i]})
+            row = records[i] | {"model": self.plan.model_names[i]}
+            rows.append(row)
             if fit is not None:
                 row |= {"objective": fit.objective, "n_passes": fit.n_passes, "history": fit.history.tolist()}
-                row["search_passes"] = fit.search and fit.search.n_passes
+                row["search_passes"] = fit.search.n_passes if fit.search else None
                 row["reason"] = row["reason"] or fit.message.partition(". ")[2]
                 try:
-                    found = scoring.against_truth(fit, choice.judge.datasets[i], labels, simulator and simulator.truth)
+                    found = scoring.against_truth(fit, self.datasets[i], labels, truth)
                     row |= found | {"reason": sentences(row["reason"], found.get("reason"))}
                 except Exception as error:
                     row["reason"] = f"{row['reason']} Not compared with the truth: {cause(error)}".strip()
         return rows
 
-    def _of_baselines(self, labels: Any) -> list[Row]:
-        data, seed, rows = self.plan.points(self.trial, self.table), self.trial.seed, []
+    def _of_baselines(self, labels: np.ndarray | None) -> list[Row]:
+        data = self.plan.points(self.trial, self.table)
+        seed = self.trial.seed
+        rows = []
         for i, clusterer in enumerate(self.plan.baselines):
-            row, start = (
-                {"model": self.plan.baseline_names[i], "n_components": getattr(clusterer, "n_clusters", None)},
-                time.perf_counter(),
-            )
+            row = {"model": self.plan.baseline_names[i], "n_components": getattr(clusterer, "n_clusters", None)}
+            start = time.perf_counter()
             try:
                 found = self.store.labels(
                     self.trial.ids[i], lambda each=clusterer: data.restore(baselines.labels(each, data, seed), -1)
@@ -117,5 +132,5 @@ class Work:
             else:
                 self.seconds[i] = time.perf_counter() - start
                 rows.append(row | {"status": "done", **scoring.of_baseline(data.gather(found), data, labels, seed)})
-            self.done()
+            self.on_fit()
         return rows

@@ -1,7 +1,7 @@
 """Labels: numbers or text with no order."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -9,30 +9,42 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from latentkit.checks import estimate, listed
+from latentkit._util.checks import listed
+from latentkit.core import simplex
+from latentkit.core.batch import Batch
+from latentkit.core.constraints import Simplex
+from latentkit.core.family import Family
+from latentkit.core.fixed import share_remainder
+from latentkit.core.module import replace
+from latentkit.core.numerics import AnyArray, divide, log, matmul, root, take
+from latentkit.core.parameters import COMPONENT, Axis, Estimates, Over, Param
+from latentkit.core.records import Context, Hints, Inputs, Moments
+from latentkit.core.rules import add_by_label
 from latentkit.data.schema import Alphabet, Expected, Labels, Schema, as_alphabet
-from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Estimates, Family, Moments, replace
-from latentkit.engine.numerics import divide, log, matmul, root, take
-from latentkit.engine.rules import add_by_label
-from latentkit.families import held, simplex
 
-Roots = Float[Array, "k s"]  # of the probabilities of every column's symbols, one column after another
-MOST_INDICATED = 24  # symbols a column; up to here, products with indicators beat looking each symbol up
+Roots = Float[Array, "k s"]  # the square roots of the probabilities of the symbols, one column after another
+MAX_INDICATORS = 24  # up to this many symbols per column, a product with indicators is faster than a look-up
 
 
 class Categorical(Family):
     """Independent columns of labels. In a mixture, that is latent class analysis.
 
-    A column's alphabet is by default its distinct values, sorted. `alphabet` declares one for all columns, or in a dict
-    for some of them, by name or position.
+    Args:
+        alphabet: the symbols, in order. Give one sequence for all columns, or a dict of sequences by column name or
+            position. By default, a column's alphabet is its distinct values, sorted.
+
+    Estimates:
+        probabilities: components by columns by symbols, padded with zeros. With one column, components by symbols.
+
+    Example:
+        >>> model = lk.Mixture(lk.Categorical(alphabet=["no", "perhaps", "yes"]), 3)
     """
 
     declared: Alphabet | None = eqx.field(static=True)  # for all columns
     by_column: tuple[tuple[Any, Alphabet], ...] = eqx.field(static=True)
-    alphabets: tuple[Alphabet, ...] = eqx.field(static=True)  # set by `bind`
-    sizes: tuple[int, ...] = eqx.field(static=True)  # likewise
-    measure, blur, missing_cells = "discrete", 0.1, True
+    alphabets: tuple[Alphabet, ...] = eqx.field(default=(), init=False, repr=False, static=True)
+    sizes: tuple[int, ...] = eqx.field(default=(), init=False, repr=False, static=True)
+    measure, missing_cells = "discrete", True
 
     def __init__(self, alphabet: Iterable[Any] | Mapping[Any, Iterable[Any]] | None = None) -> None:
         if isinstance(alphabet, set | frozenset) or not isinstance(alphabet, Iterable | None):
@@ -40,25 +52,47 @@ class Categorical(Family):
         keyed = alphabet if isinstance(alphabet, Mapping) else {}
         self.by_column = tuple((column, as_alphabet(symbols)) for column, symbols in keyed.items())
         self.declared = None if alphabet is None or alphabet is keyed else as_alphabet(alphabet)
-        self.alphabets = self.sizes = ()
 
     @property
     def alphabet(self) -> Alphabet | dict[Any, Alphabet] | None:
-        return dict(self.by_column) or self.declared
+        return dict(self.by_column) if self.by_column else self.declared
 
     def __repr__(self) -> str:
-        return "Categorical()"
+        return f"{type(self).__name__}()"
 
-    def reads(self) -> set[str]:
-        return set()
+    def parameters(self) -> dict[str, Param]:
+        levels, constraint = Axis(Over.LEVELS), Simplex()
+        if self.sizes:
+            symbols = np.full((len(self.sizes), max(self.sizes)), None, object)
+            symbols[self._columns, self._codes] = np.array([s for each in self.alphabets for s in each], object)
+            levels = Axis(Over.LEVELS, max(self.sizes), symbols)
+            constraint = Simplex(np.arange(max(self.sizes)) < np.array(self.sizes)[:, None])
+        axes = COMPONENT, Axis(Over.COLUMNS, optional=True), levels
+        return {"probabilities": Param(axes, constraint, fixable=True)}
 
-    def expects(self, schema: Schema, estimates: Mapping[str, Any] | None = None) -> list[Expected]:
-        declared = {schema.position(column): symbols for column, symbols in self.by_column}
-        usual = self.declared or (None if estimates is None else tuple(range(_given(estimates).shape[2])))
-        return [Labels(declared.get(j, usual)) for j in range(schema.n_columns)]
+    def inputs(self) -> Inputs:
+        def expected(schema: Schema) -> list[Expected]:
+            declared = {schema.position(column): symbols for column, symbols in self.by_column}
+            return [Labels(declared.get(j, self.declared)) for j in range(schema.n_columns)]
 
-    def bind(self, schema: Schema) -> Self:
-        return replace(self, alphabets=schema.alphabets, sizes=tuple(len(each or ()) for each in schema.alphabets))
+        return Inputs(expected)
+
+    def hints(self) -> Hints:
+        return Hints(
+            self._coordinates,
+            init_smoothing=0.1,
+            sort_key=lambda roots: -np.abs(roots),  # the component that favours the first symbol comes first
+            standardised=lambda roots: 2 * np.abs(roots),
+            n_outcomes=math.prod(self.sizes),
+        )
+
+    def prepare(self, context: Context) -> Self:
+        alphabets = context.schema.alphabets
+        return replace(self, alphabets=alphabets, sizes=tuple(len(each or ()) for each in alphabets))
+
+    def _flat(self, padded: AnyArray) -> AnyArray:
+        """From the shape of the estimate to that of the parameters, which have one column's symbols after another's."""
+        return padded.reshape(len(padded), len(self.sizes), -1)[:, self._columns, self._codes]
 
     @property
     def _offsets(self) -> np.ndarray:
@@ -74,23 +108,23 @@ class Categorical(Family):
         """Each symbol's position in its alphabet."""
         return np.arange(sum(self.sizes)) - self._offsets[self._columns]
 
-    def coordinates(self, batch: Batch) -> np.ndarray:
-        """Indicators; for a long alphabet, a fixed random point for each symbol."""
+    def _coordinates(self, batch: Batch) -> np.ndarray:
+        """The rows as indicators of their symbols. In a long alphabet, each symbol is a fixed random point instead."""
         rng = np.random.default_rng(0)
-        points = (np.eye(m) if m <= MOST_INDICATED else rng.standard_normal((m, MOST_INDICATED)) for m in self.sizes)
+        points = (np.eye(m) if m <= MAX_INDICATORS else rng.standard_normal((m, MAX_INDICATORS)) for m in self.sizes)
         return np.hstack([table[codes] for table, codes in zip(points, batch.x.T.astype(int), strict=True)])
 
     def init(self, batch: Batch, n_components: int) -> Roots:
         return np.tile(np.repeat(self.sizes, self.sizes) ** -0.5, (n_components, 1))  # pyright: ignore[reportReturnType]
 
     def _indicators(self, batch: Batch) -> Float[Array, "s n"] | None:
-        if sum(self.sizes) > MOST_INDICATED * len(self.sizes):
+        if sum(self.sizes) > MAX_INDICATORS * len(self.sizes):
             return None
         x = jnp.asarray(batch.x) if batch.observed is None else jnp.where(batch.observed, batch.x, -1)
         return (take(x.T, self._columns) == self._codes.astype(x.dtype)[:, None]).astype(x.dtype)
 
     def _symbols(self, batch: Batch) -> Array:
-        """A missing cell has one more, past the last."""
+        """Each cell's position among the symbols of all columns. A missing cell gets the position after the last."""
         symbols = jnp.asarray(batch.x).astype(np.int32) + self._offsets[None]
         return symbols if batch.observed is None else jnp.where(batch.observed, symbols, sum(self.sizes))
 
@@ -103,12 +137,9 @@ class Categorical(Family):
     def log_prob(self, params: Roots, batch: Batch) -> Float[Array, "k n"]:
         squares = jnp.asarray(params, float) ** 2
         logs = log(squares / self._totals(squares)).astype(jnp.result_type(batch.x))
-        indicators = self._indicators(batch)
-        return (
-            take(jnp.pad(logs.T, ((0, 1), (0, 0))), self._symbols(batch)).sum(axis=1).T
-            if indicators is None
-            else matmul(logs, indicators)
-        )
+        if (indicators := self._indicators(batch)) is not None:
+            return matmul(logs, indicators)
+        return take(jnp.pad(logs.T, ((0, 1), (0, 0))), self._symbols(batch)).sum(axis=1).T
 
     def statistics(self, params: Roots, batch: Batch, resp: Float[Array, "k n"]) -> Float[Array, "s k"]:
         if (indicators := self._indicators(batch)) is not None:
@@ -122,38 +153,20 @@ class Categorical(Family):
         """p[k, s] is symbol s's share of the responsibilities of component k, within its column."""
         return self.impose(root(divide(stats.T, self._totals(stats.T), params**2)))
 
-    def hold(self, fixed: Estimates) -> Self:
-        given = fixed["probabilities"].reshape(-1, len(self.sizes), max(self.sizes))
-        real = np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
-        values = held.simplex({"probabilities": np.where(real, given, 0)}, "probabilities")
-        return replace(self, held=values[:, self._columns, self._codes])
-
     def impose(self, params: Roots) -> Roots:
-        return params if self.held is None else root(held.share_rest(params**2, self.held, self._totals))
+        fixed = self.fixed.get("probabilities")
+        return params if fixed is None else root(share_remainder(params**2, self._flat(fixed), self._totals))
 
-    def impute(self, params: np.ndarray, found: Any, resp: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+    def impute(self, params: np.ndarray, values: Any, resp: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         if rng is not None:
-            return super().impute(params, found, resp, rng)
+            return super().impute(params, values, resp, rng)
         return np.stack(
             [(resp @ roots**2).argmax(axis=1) for roots in np.split(params, self._offsets[1:], axis=1)], axis=1
         )
 
-    def n_params(self, params: Roots) -> int:
-        free = np.ones(params.shape, bool) if self.held is None else np.isnan(self.held)
-        return sum(held.free_probabilities(part, None) for part in np.split(free, self._offsets[1:], axis=1))
-
-    def n_outcomes(self, params: Roots) -> int:
-        return math.prod(self.sizes)
-
     def moments(self, params: np.ndarray, conditions: Any) -> Moments:
-        """Of each symbol's indicator."""
+        """The mean and the variance of each symbol's indicator."""
         return Moments(params**2, params**2 * (1 - params**2))
-
-    def signatures(self, params: np.ndarray) -> np.ndarray:
-        return 2 * np.abs(params)
-
-    def locations(self, params: np.ndarray) -> np.ndarray:
-        return -np.abs(params)  # the component that favours the first symbol comes first
 
     def sample(self, params: np.ndarray, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
         x = np.empty((len(labels), len(self.sizes)))
@@ -164,38 +177,14 @@ class Categorical(Family):
         return x
 
     def estimates(self, params: np.ndarray) -> Estimates:
-        """Components by columns by symbols, padded with zeros. With one column, components by symbols."""
         roots = np.zeros((len(params), len(self.sizes), max(self.sizes)))
         roots[:, self._columns, self._codes] = params
         return {"probabilities": simplex.probabilities(roots[:, 0] if len(self.sizes) == 1 else roots)}
 
-    def from_estimates(self, estimates: Mapping[str, Any], like: np.ndarray) -> np.ndarray:
-        shape = len(like), len(self.sizes), max(self.sizes)
-        flat = len(self.sizes) == 1 and np.ndim(estimates.get("probabilities", 0)) < 3
-        roots = simplex.from_estimate(estimates, "probabilities", shape[::2] if flat else shape).reshape(shape)
-        kept = roots[:, self._columns, self._codes]
-        if np.count_nonzero(kept) < np.count_nonzero(roots):
+    def from_estimates(self, estimates: Estimates, like: np.ndarray) -> np.ndarray:
+        roots = simplex.roots_of(estimates["probabilities"])
+        if np.count_nonzero(kept := self._flat(roots)) < np.count_nonzero(roots):
             raise ValueError(
                 f"The probabilities must be 0 past each alphabet's end; the sizes are {listed(self.sizes)}."
             )
         return kept
-
-    def n_columns(self, estimates: Mapping[str, Any]) -> int:
-        return _given(estimates).shape[1]
-
-    def column_axes(self) -> dict[str, tuple[int, ...]]:
-        return {"probabilities": (1,)} if len(self.sizes) > 1 else {}
-
-    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
-        symbols = np.full((len(self.sizes), max(self.sizes)), None, object)
-        symbols[self._columns, self._codes] = np.array([s for each in self.alphabets for s in each], object)
-        labels = {-1: symbols[0]} if len(names) == 1 else {-1: symbols, -2: np.array(names, object)[:, None]}
-        return {"probabilities": labels}
-
-
-def _given(estimates: Mapping[str, Any]) -> np.ndarray:
-    """The probabilities, as components by columns by symbols."""
-    try:
-        return estimate(estimates, "probabilities", (None, None))[:, None]
-    except ValueError:
-        return estimate(estimates, "probabilities", (None, None, None))

@@ -1,6 +1,5 @@
 """Positive measurements."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -9,39 +8,58 @@ from jax import lax
 from jax.scipy.special import digamma, gammaln, polygamma
 from jaxtyping import Array, Float
 
+from latentkit.core.batch import Batch
+from latentkit.core.constraints import Positive
+from latentkit.core.family import Family
+from latentkit.core.fixed import overwrite
+from latentkit.core.numerics import AnyArray, divide, log, matmul, namespace
+from latentkit.core.parameters import COLUMN, COMPONENT, Estimates, Param
+from latentkit.core.records import Collapse, Context, Hints, Inputs, Moments
 from latentkit.data.schema import Support
 from latentkit.data.summary import Summary
-from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Collapse, Estimates, Moments, replace
-from latentkit.engine.numerics import divide, log, matmul
-from latentkit.families import held
-from latentkit.families.columnwise import Columnwise, bounded, column_means
 from latentkit.families.gaussian import collapse, requirements
 
-MOST_SHAPE = 1e8  # the terms of the log density grow with the shape, and past this they cancel
+MAX_SHAPE = 1e8  # the terms of the log density grow with the shape, and past this they cancel
 
 
 class GammaParams(NamedTuple):
-    log_means: Any
-    log_shapes: Any
+    log_means: AnyArray
+    log_shapes: AnyArray
 
 
-class Gamma(Columnwise):
-    """Independent positive values: log p(x) = shape log(rate x) - rate x - log x - log Gamma(shape)."""
+class Gamma(Family):
+    """Independent positive values: log p(x) = shape log(rate x) - rate x - log x - log Gamma(shape).
 
-    names, support = ("shapes", "rates"), Support("Gamma values must be positive.", lambda x: x > 0)
+    Estimates:
+        shapes: components by columns.
+        rates: components by columns. The mean is shape / rate.
+
+    Example:
+        >>> model = lk.HMM(lk.Gamma(), 2)
+    """
+
     measure, missing_cells = "continuous", True
 
-    def prepare(self, summary: Summary) -> Self:
-        requirements.check_variation("Gamma", summary)
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def parameters(self) -> dict[str, Param]:
+        return dict.fromkeys(["shapes", "rates"], Param((COMPONENT, COLUMN), Positive(), fixable=True))
+
+    def inputs(self) -> Inputs:
+        return Inputs(Support("Gamma values must be positive.", lambda x: x > 0))
+
+    def hints(self) -> Hints:
+        return Hints(lambda batch: np.log(batch.x), standardised=self._standardised)
+
+    def prepare(self, context: Context) -> Self:
+        if context.summary is not None:
+            requirements.check_variation("Gamma", context.summary)
         return self
 
-    def coordinates(self, batch: Batch) -> np.ndarray:
-        return np.log(batch.x)
-
     def init(self, batch: Batch, n_components: int) -> GammaParams:
-        xp: Any = np if isinstance(batch.x, np.ndarray) else jnp
-        means = column_means(batch, batch.x, n_components)
+        xp = namespace(batch.x)
+        means = batch.column_means(batch.x, n_components)
         return GammaParams(xp.log(means), xp.zeros_like(means))
 
     def _features(self, batch: Batch) -> tuple[Float[Array, "d n"], Float[Array, "d n"]]:
@@ -60,41 +78,41 @@ class Gamma(Columnwise):
 
     def m_step(self, params: GammaParams, stats: tuple[Array, Array]) -> GammaParams:
         """The shape solves log(shape) - digamma(shape) = log(mean x) - mean(log x), and rate = shape / mean x."""
-        mass, (total, log_total) = stats[0], jnp.split(stats[1], 2, axis=1)
+        mass, sums = stats
+        total, log_total = jnp.split(sums, 2, axis=1)
         log_means = jnp.log(divide(total, mass, 1))
-        log_shapes = jnp.log(gamma_shape(jnp.maximum(log_means - divide(log_total, mass, -1), 0.5 / MOST_SHAPE)))
-        if self.held is not None and (log_rates := self.held[1]) is not None:
+        log_shapes = jnp.log(gamma_shape(jnp.maximum(log_means - divide(log_total, mass, -1), 0.5 / MAX_SHAPE)))
+        if (log_rates := self._fixed_logs("rates")) is not None:
             given_rates = jnp.log(_inverse_digamma(jnp.nan_to_num(log_rates) + divide(log_total, mass, 0)))
             log_shapes = jnp.where(jnp.isnan(log_rates), log_shapes, given_rates)
         new = GammaParams(log_means, log_shapes)
         return self.impose(GammaParams(*(jnp.where(total > 0, *pair) for pair in zip(new, params, strict=True))))
 
-    def hold(self, fixed: Estimates) -> Self:
-        values = (held.within(fixed, name, 1e-300) for name in self.names)
-        return replace(self, held=tuple(None if each is None else np.log(each) for each in values))
+    def _fixed_logs(self, name: str) -> Array | None:
+        return jnp.log(self.fixed[name]) if name in self.fixed else None
 
     def impose(self, params: GammaParams) -> GammaParams:
-        if self.held is None:
+        if not self.fixed:
             return params
-        log_shapes, log_rates = held.put(params.log_shapes, self.held[0]), self.held[1]
-        return GammaParams(
-            held.put(params.log_means, None if log_rates is None else log_shapes - log_rates), log_shapes
-        )
+        log_shapes = overwrite(params.log_shapes, self._fixed_logs("shapes"))
+        log_rates = self._fixed_logs("rates")
+        fixed_log_means = None if log_rates is None else log_shapes - log_rates
+        return GammaParams(overwrite(params.log_means, fixed_log_means), log_shapes)
 
-    def scales(self, params: GammaParams) -> GammaParams:
+    def metric(self, params: GammaParams) -> GammaParams:
         return GammaParams(jnp.exp(params.log_shapes / 2), jnp.full_like(params.log_shapes, 0.5**0.5))
 
     def moments(self, params: GammaParams, conditions: Any) -> Moments:
         return Moments(np.exp(params.log_means), np.exp(2 * params.log_means - params.log_shapes))
 
-    def signatures(self, params: GammaParams) -> np.ndarray:
+    def _standardised(self, params: GammaParams) -> np.ndarray:
         return np.c_[params.log_means * np.exp(params.log_shapes.max(axis=0) / 2), params.log_shapes]
 
     def collapse(self, params: GammaParams, mass: np.ndarray, summary: Summary) -> Collapse | None:
         means, shapes = np.exp(params.log_means), np.exp(params.log_shapes)
-        # A small shape piles the rows up near zero, which is no tie.
+        # A small shape piles the rows up near zero, which does not mean that they are tied.
         spreads = np.where(shapes > 10, means / np.sqrt(shapes), np.maximum(means, summary.spreads[None]))
-        return collapse.find_in_columns(means, spreads, shapes > MOST_SHAPE / 2, mass, summary)
+        return collapse.find_in_columns(means, spreads, shapes > MAX_SHAPE / 2, mass, summary)
 
     def sample(self, params: GammaParams, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
         return rng.gamma(np.exp(params.log_shapes)[labels], np.exp(params.log_means - params.log_shapes)[labels])
@@ -102,19 +120,18 @@ class Gamma(Columnwise):
     def estimates(self, params: GammaParams) -> Estimates:
         return {"shapes": np.exp(params.log_shapes), "rates": np.exp(params.log_shapes - params.log_means)}
 
-    def from_estimates(self, estimates: Mapping[str, Any], like: GammaParams) -> GammaParams:
-        shapes, rates = (bounded(estimates, name, like.log_means.shape, 1e-300, np.inf) for name in self.names)
-        return GammaParams(np.log(shapes / rates), np.log(shapes))
+    def from_estimates(self, estimates: Estimates, like: GammaParams) -> GammaParams:
+        return GammaParams(np.log(estimates["shapes"] / estimates["rates"]), np.log(estimates["shapes"]))
 
 
 def _inverse_digamma(values: Array) -> Array:
-    """Newton's method, from the start of Minka (2000)."""
+    """The x at which digamma(x) equals `values`, by Newton's method from the starting point of Minka (2000)."""
     start = jnp.where(values >= -2.22, jnp.exp(values) + 0.5, -1 / (values + np.euler_gamma))
     return lax.fori_loop(0, 6, lambda _, x: x - (digamma(x) - values) / polygamma(1, x), start)
 
 
 def gamma_shape(gap: Array) -> Array:
-    """The shape a at which log a - digamma(a) equals `gap`, the log of the mean less the mean of the log.
+    """The shape a at which log a - digamma(a) equals `gap`, the log of the mean minus the mean of the log.
 
     The left side is nearly proportional to 1 / a, so secant steps in 1 / a converge fast from Minka's (2002) start.
     """
@@ -126,7 +143,7 @@ def gamma_shape(gap: Array) -> Array:
     def step(_: int, points: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old, old_excess, new = points
         new_excess = excess(new)
-        slope = jnp.clip(divide(new_excess - old_excess, new - old, 1), 0.5, 1)  # the true slope is always in there
+        slope = jnp.clip(divide(new_excess - old_excess, new - old, 1), 0.5, 1)  # the true slope is in this range
         return new, new_excess, new - new_excess / slope
 
     start = 12 * gap / (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap))

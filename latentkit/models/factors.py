@@ -1,7 +1,6 @@
 """Factor analysis and probabilistic PCA: x = mean + loadings z + noise, with z standard normal."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -9,39 +8,54 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
-from latentkit.checks import estimate, one_of
+from latentkit._util.checks import one_of
+from latentkit.core.batch import Batch
+from latentkit.core.composite import Child, Composite
+from latentkit.core.constraints import PositiveDefinite
+from latentkit.core.family import Family
+from latentkit.core.model import Model
+from latentkit.core.module import replace, title
+from latentkit.core.numerics import AnyArray, matmul
+from latentkit.core.parameters import Axis, Estimates, Over, Param, Role
+from latentkit.core.records import Diagnosis, Evidence, Hints, Inputs, Units
 from latentkit.data.dataset import Dataset
 from latentkit.data.moments import as_correlations, moments
 from latentkit.data.summary import Summary
-from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Estimates, Family, Model, Units, replace, weighted_sum
-from latentkit.engine.numerics import matmul
-from latentkit.families import held, rotations
+from latentkit.families import rotations
 from latentkit.families.factor_analyser import FactorAnalyser, FactorParams, FactorStats
 from latentkit.families.gaussian.structures import whiten
-from latentkit.families.wrapper import Wrapper
-from latentkit.prior import Prior
 
 
 class AnalysisParams(NamedTuple):
     family: FactorParams  # of one component, with uncorrelated factors
-    basis: Any  # the reported factors are basis @ those
+    basis: AnyArray  # the reported factors are basis @ (the uncorrelated factors)
 
 
-class FactorAnalysis(Wrapper, Model):
-    """`n_components` factors. `noise` is "diagonal", or "isotropic" for probabilistic PCA.
+class FactorAnalysis(Composite, Model):
+    """Exploratory factor analysis by maximum likelihood.
 
-    `rotation` is None, "varimax", "promax" or "oblimin". It changes the loadings and scores, and not the fit.
+    Args:
+        n_components: the number of factors.
+        noise: "diagonal", or "isotropic" for probabilistic PCA.
+        rotation: None, "varimax", "promax" or "oblimin". It changes the loadings and the scores, and not the fit.
+
+    Estimates:
+        means: one for each column.
+        loadings: columns by factors.
+        noise: the variance that the factors leave unexplained in each column.
+        factor_correlations: factors by factors, after an oblique rotation.
+
+    Example:
+        >>> model = lk.FactorAnalysis(2, rotation="varimax")
     """
 
     family: FactorAnalyser
     rotation: str | None
     units: ClassVar[Units] = Units.ROWS
-    moments_suffice: ClassVar[bool] = True
     missing_cells = True
 
     def __init__(self, n_components: int, noise: str = "diagonal", rotation: str | None = None) -> None:
-        self.family = FactorAnalyser(n_components, noise)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.family = FactorAnalyser(n_components, noise)
         self.rotation = None if rotation is None else one_of("rotation", rotation, rotations.ROTATIONS)
 
     @property
@@ -53,31 +67,53 @@ class FactorAnalysis(Wrapper, Model):
         return self.family.noise
 
     def __repr__(self) -> str:
-        options = f", noise={self.noise!r}" * self.family.isotropic + f", rotation={self.rotation!r}" * bool(
-            self.rotation
-        )
-        return f"FactorAnalysis({self.n_components}{options})"
+        noise = f", noise={self.noise!r}" if self.family.isotropic else ""
+        rotation = f", rotation={self.rotation!r}" if self.rotation else ""
+        return f"FactorAnalysis({self.n_components}{noise}{rotation})"
 
     def as_family(self) -> Family:
         if self.rotation:
             raise ValueError("As a family, factor analysis takes no rotation.")
         return self.family
 
-    def specialise(self, params: AnalysisParams) -> "FactorAnalysis":
+    def children(self) -> dict[str, Child]:
+        return {"family": Child(self.family)}
+
+    def parameters(self) -> dict[str, Param]:
+        """The family's estimates, without the axis of components, since there is only one."""
+        described = {name: param._replace(axes=param.axes[1:]) for name, param in self.family.parameters().items()}
+        described["means"] = described["means"]._replace(required=False)
+        if self.rotation in rotations.OBLIQUE:
+            factors = (Axis(Over.FACTORS, self.n_components),) * 2
+            described["factor_correlations"] = Param(
+                factors, PositiveDefinite(), Role.FACTOR_CORRELATIONS, required=False
+            )
+        return described
+
+    def inputs(self) -> Inputs:
+        return super().inputs()._replace(moments_suffice=True)
+
+    def hints(self) -> Hints:
+        return Hints(tolerance=self._tolerance, compress=self._compress)
+
+    def specialise(self, params: AnalysisParams, shared: bool) -> Self:
         return replace(self, rotation=None)  # so that all rotations share programs
 
-    def condense(self, data: Dataset) -> Dataset:
+    def _compress(self, data: Dataset) -> Dataset:
         if data.n == data.x.shape[1] > 2 and np.allclose(data.x, data.x.T, rtol=1e-6, atol=0):
             raise ValueError("The data is a symmetric matrix. If it holds covariances, pass lk.Covariance(matrix, n).")
-        return data.same_moments or data
+        compressed = data.same_moments
+        return data if compressed is None else compressed
 
-    def tolerance(self, n: float, n_columns: int) -> float:
-        """Passes over the condensed rows cost little however many rows there were, so go nearly to rounding."""
+    def _tolerance(self, n: float, n_columns: int) -> float:
+        """Passes over the compressed rows cost little however many rows there were, so go nearly to rounding."""
         return 1e-11 * n * n_columns * max(1, n_columns / 100)
 
     def init(self, key: PRNGKeyArray, batch: Batch) -> AnalysisParams:
-        """The leading directions for random shares of noise, by two power iterations from random ones."""
-        x, weights, keys = jnp.asarray(batch.x, float), batch.weights / batch.weights.sum(), jax.random.split(key)
+        """Draw each column's share of noise, and find the leading directions for it by two power iterations."""
+        x = jnp.asarray(batch.x, float)
+        weights = batch.weights / batch.weights.sum()
+        keys = jax.random.split(key)
         means = matmul(weights[None], x)
         variances = (weights[:, None] * (x - means) ** 2).sum(axis=0, keepdims=True)
         noise = variances * jax.random.uniform(keys[0], means.shape, np.float32, 0.1, 1)
@@ -86,7 +122,7 @@ class FactorAnalysis(Wrapper, Model):
             return self._closed_form(means, (x - means) * jnp.sqrt(weights)[:, None])
 
         def covariances(scores: Float[Array, "q n"]) -> Float[Array, "q d"]:
-            """Of the scores with the columns. Centring the scores spares a copy of the rows."""
+            """The covariances of the scores with the columns. Centring the scores spares a copy of the rows."""
             return matmul((scores - matmul(scores, weights[:, None])) * weights[None], x)
 
         scores = jax.random.uniform(keys[1], (self.n_components, len(x)), np.float32, -1, 1).astype(float)
@@ -99,10 +135,12 @@ class FactorAnalysis(Wrapper, Model):
         return AnalysisParams(FactorParams(means, loadings, noise, noise), jnp.eye(self.n_components))
 
     def _closed_form(self, means: Float[Array, "1 d"], rows: Float[Array, "n d"]) -> AnalysisParams:
-        """Tipping and Bishop (1999), from the smaller Gram matrix. From elsewhere, EM can lose a faint factor."""
-        (n, d), q = rows.shape, self.n_components
+        """Tipping and Bishop (1999), from the smaller Gram matrix. From other starts, EM can lose a weak factor."""
+        n, d = rows.shape
+        q = self.n_components
         values, vectors = jnp.linalg.eigh(matmul(rows.T, rows) if d <= n else matmul(rows, rows.T))
-        top, vectors = jnp.maximum(values[-q:], 1e-15 * values[-1])[:, None], vectors[:, -q:].T
+        top = jnp.maximum(values[-q:], 1e-15 * values[-1])[:, None]
+        vectors = vectors[:, -q:].T
         noise = jnp.full((1, d), jnp.maximum(values[:-q].sum() / (d - q), 1e-14 * values[-1] / d))
         axes = vectors if d <= n else matmul(vectors, rows) / jnp.sqrt(top)
         loadings = axes * jnp.sqrt(jnp.maximum(top - noise, 1e-6 * noise))
@@ -110,63 +148,72 @@ class FactorAnalysis(Wrapper, Model):
 
     def e_step(self, params: AnalysisParams, batch: Batch) -> tuple[FactorStats, Scalar]:
         stats = self.family.statistics(params.family, batch, batch.weights[None])
-        return stats, weighted_sum(self.log_prob(params, batch), batch)
+        return stats, batch.weighted_sum(self.log_prob(params, batch))
 
     def m_step(self, params: AnalysisParams, stats: FactorStats) -> AnalysisParams:
         return params._replace(family=self.family.m_step(params.family, stats))
 
     def hold(self, fixed: Estimates) -> Self:
-        held.only(fixed, ["means", "loadings", "noise"], self.title)
+        if "factor_correlations" in fixed:
+            raise ValueError(
+                f"{title(self)} cannot hold 'factor_correlations' fixed. It can hold: means, loadings, noise."
+            )
         if self.rotation and "loadings" in fixed:
             raise ValueError("Loadings that are fixed cannot be rotated. Leave rotation out.")
-        return replace(self, family=self.family.hold({name: values[None] for name, values in fixed.items()}))
+        return super().hold({name: values[None] for name, values in fixed.items()})
 
-    def regularise(self, prior: Prior, summary: Summary, live: np.ndarray) -> Self:
-        return replace(self, family=self.family.regularise(prior, summary, live))
+    def conditional_values(self, params: AnalysisParams, batch: Batch, seed: Any) -> Float[Array, "n d"]:
+        return self.family.conditional_values(params.family, batch, batch.key(seed))[:, 0]
 
-    def completions(self, params: AnalysisParams, batch: Batch, seed: Any) -> Float[Array, "n d"]:
-        return self.family.completions(params.family, batch, batch.key(seed))[:, 0]
+    def impute(
+        self, params: AnalysisParams, values: np.ndarray, resp: None, rng: np.random.Generator | None
+    ) -> np.ndarray:
+        return values
 
-    def scales(self, params: AnalysisParams) -> AnalysisParams:
-        return AnalysisParams(self.family.scales(params.family), jnp.zeros_like(params.basis))
+    def metric(self, params: AnalysisParams) -> AnalysisParams:
+        return AnalysisParams(self.family.metric(params.family), jnp.zeros_like(params.basis))
 
     def log_prob(self, params: AnalysisParams, batch: Batch) -> Float[Array, " n"]:
         return self.family.log_prob(params.family, batch)[0]
 
     def predict(self, params: AnalysisParams, batch: Batch) -> Float[Array, "n q"]:
         """The factors' posterior means, which are Thomson's regression scores."""
-        return matmul(self.family.split(params.family, batch)[0][0], params.basis.T)
+        return matmul(self.family.scores_and_residuals(params.family, batch)[0][0], params.basis.T)
 
     def sample(self, params: AnalysisParams, rng: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
         x, factors = self.family.draw(params.family, rng, np.zeros(n, int))
         return x, factors @ params.basis.T
 
-    def marks(self, params: AnalysisParams) -> Estimates:
-        return {"noise": self.family.marks(params.family)["noise"][0]}
+    def collapse(self, params: AnalysisParams, mass: np.ndarray, summary: Summary) -> None:
+        """One component cannot shrink onto a few of the rows. A noise at its floor is reported as a Heywood case."""
 
-    def n_params(self, params: AnalysisParams) -> int:
-        return self.family.n_params(params.family)
+    def diagnose(self, params: AnalysisParams, evidence: Evidence | None = None) -> Diagnosis:
+        found = super().diagnose(params)
+        return found if evidence is None else found._replace(statistics=self._statistics(params, *evidence))
 
-    def diagnostics(self, params: AnalysisParams, data: Dataset | None, log_likelihood: float) -> dict[str, Any]:
-        """The likelihood-ratio test against any covariance at all, with Bartlett's correction."""
+    def _statistics(self, params: AnalysisParams, data: Dataset | None, log_likelihood: float) -> dict[str, Any]:
+        """The likelihood-ratio test against an unrestricted covariance, with Bartlett's correction."""
         from scipy.special import chdtrc
 
-        shares = params.family.noise[0] / self.family.moments(params.family, None).variances[0]
+        uniquenesses = params.family.noise[0] / self.family.moments(params.family, None).variances[0]
         found = {
-            "communalities": (1 - shares).tolist(),
+            "communalities": (1 - uniquenesses).tolist(),
             "heywood": np.flatnonzero(self.family.heywood(params.family)).tolist(),
         }
-        if data is None or data.incomplete or self.family.prior_terms:
+        if data is None or data.incomplete or self.family.prior:
             return found
-        (_, q, d), n = params.family.loadings.shape, data.total_weight
-        df, effective = d * (d + 3) // 2 - self.n_params(params), n - 1 - (2 * d + 5) / 6 - 2 * q / 3
-        if df <= 0 or min(n, data.n) <= d or effective <= 0:
+        _, q, d = params.family.loadings.shape
+        n = data.total_weight
+        df = d * (d + 3) // 2 - self.family.n_params(params.family)
+        effective_n = n - 1 - (2 * d + 5) / 6 - 2 * q / 3
+        if df <= 0 or min(n, data.n) <= d or effective_n <= 0:
             return found
         spreads, correlations = as_correlations(moments(data.x, data.weights)[1])
-        if (values := np.linalg.eigvalsh(correlations))[0] < 1e-12:
+        values = np.linalg.eigvalsh(correlations)
+        if values[0] < 1e-12:
             return found
         saturated = -n / 2 * (d * math.log(2 * math.pi * math.e) + np.log(values).sum() + 2 * np.log(spreads).sum())
-        chi_square = float(max(2 * (saturated - log_likelihood) * effective / n, 0))
+        chi_square = float(max(2 * (saturated - log_likelihood) * effective_n / n, 0))
         return {**found, "chi_square": chi_square, "df": df, "p_value": float(chdtrc(df, chi_square))}
 
     def estimates(self, params: AnalysisParams) -> Estimates:
@@ -177,25 +224,15 @@ class FactorAnalysis(Wrapper, Model):
         means = np.where(np.abs(means) < 1e-14 * np.sqrt(noise + (loadings**2).sum(axis=0)), 0, means)  # rounding
         return {"means": means, "loadings": pattern, "noise": noise, **oblique}
 
-    def from_estimates(self, estimates: Mapping[str, Any], like: AnalysisParams) -> AnalysisParams:
+    def from_estimates(self, estimates: Estimates, like: AnalysisParams) -> AnalysisParams:
         _, q, d = like.family.loadings.shape
-        given = {"means": np.zeros(d), "factor_correlations": np.eye(q), **estimates}
-        correlations = estimate(given, "factor_correlations", (q, q))
-        if np.abs(correlations - correlations.T).max() > 1e-6 or np.linalg.eigvalsh(correlations)[0] <= 0:
-            raise ValueError("The factor_correlations must be symmetric and positive definite.")
-        basis = np.linalg.cholesky(correlations)
-        own = {name: estimate(given, name, (d,))[None] for name in ("means", "noise")}
-        own["loadings"] = (estimate(given, "loadings", (d, q)) @ basis)[None]
-        return AnalysisParams(self.family.from_estimates(own, like.family), basis)
-
-    def violation(self, estimates: Estimates) -> str | None:
-        return self.family.violation(estimates)
-
-    def n_columns(self, estimates: Mapping[str, Any]) -> int:
-        return len(estimate(estimates, "noise", (None,)))
-
-    def column_axes(self) -> dict[str, tuple[int, ...]]:
-        return {"means": (0,), "loadings": (0,), "noise": (0,)}
-
-    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
-        return Model.axis_labels(self, estimates, names)
+        oblique = self.rotation in rotations.OBLIQUE and "factor_correlations" in estimates
+        basis = np.linalg.cholesky(estimates["factor_correlations"]) if oblique else np.eye(q)
+        own = {
+            "means": estimates.get("means", np.zeros(d)),
+            "loadings": estimates["loadings"] @ basis,
+            "noise": estimates["noise"],
+        }
+        return AnalysisParams(
+            self.family.from_estimates({name: v[None] for name, v in own.items()}, like.family), basis
+        )

@@ -6,18 +6,22 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-Draw = Callable[[Axes], None]
+DrawPanel = Callable[[Axes], None]  # draws one panel
 PANEL = 4.9, 3.9  # inches
-MOST_NAMED = 16  # in a legend
+MAX_LEGEND_ENTRIES = 16
+MAX_TICK_LABELS = 30  # along one side of a heat map
+GOLDEN_STEP = 0.6180339887  # multiples of this, modulo 1, are spread evenly however many are taken
 GREY = "#8a8a8a"
 
 
 class _Inline(Figure):
-    """A notebook would show the figure twice: as the cell's value, and as a figure that is still open."""
+    """A figure that a notebook shows once. A plain one is shown as the cell's value, and again since it is open."""
 
     def _ipython_display_(self) -> None:
         import matplotlib.pyplot as plt
@@ -36,13 +40,13 @@ def on_screen(**options: Any) -> Figure:
 
 
 def panels(
-    draws: Sequence[Draw],
+    draws: Sequence[DrawPanel],
     title: str | None = None,
     widths: Sequence[float] | None = None,
     make: Callable[..., Figure] = Figure,
     across: int = 3,
 ) -> Figure:
-    """A figure with a panel for each of `draws`, `across` in a row."""
+    """A figure with one panel for each function in `draws`, and `across` panels per row."""
     widths = list(widths or [1] * len(draws))[:across]
     n_rows = -(-len(draws) // len(widths))
     figure = make(figsize=(PANEL[0] * sum(widths), PANEL[1] * n_rows), layout="constrained")
@@ -56,10 +60,12 @@ def panels(
     return figure
 
 
-def text(value: Any, most: int = 40) -> str:
-    """A user's text, cut to a length that fits. Between dollar signs, Matplotlib would read it as a formula."""
+def text(value: Any, max_length: int = 40) -> str:
+    """A user's text, shortened to fit. Dollar signs are escaped, or Matplotlib would read a formula between them."""
     shown = " ".join(str(value).split())
-    return (shown if len(shown) <= most else shown[: most - 1] + "\N{HORIZONTAL ELLIPSIS}").replace("$", r"\$")
+    return (shown if len(shown) <= max_length else shown[: max_length - 1] + "\N{HORIZONTAL ELLIPSIS}").replace(
+        "$", r"\$"
+    )
 
 
 def label(ax: Axes, title: str, x: Any = "", y: Any = "") -> None:
@@ -69,37 +75,39 @@ def label(ax: Axes, title: str, x: Any = "", y: Any = "") -> None:
 
 
 def colours(count: int) -> np.ndarray:
-    """A row of red, green, blue and opacity for each of `count` things. The first ten are Matplotlib's own."""
+    """`count` colours, as rows of red, green, blue and opacity. Up to 20, the first ten are Matplotlib's defaults."""
     if count <= 20:
         return mpl.colormaps["tab20"](np.r_[0:20:2, 1:20:2][:count])
-    return mpl.colormaps["turbo"](np.arange(count) * 0.6180339887 % 1)
+    return mpl.colormaps["turbo"](np.arange(count) * GOLDEN_STEP % 1)
 
 
-def legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], **options: Any) -> None:
-    if 0 < len(handles) <= MOST_NAMED:
-        settings = {"fontsize": "small", "framealpha": 0.7, "edgecolor": "none", "ncols": 1 + (len(handles) > 8)}
+def legend(ax: Axes, handles: Sequence[Artist], names: Iterable[Any], **options: Any) -> None:
+    if 0 < len(handles) <= MAX_LEGEND_ENTRIES:
+        n_columns = 2 if len(handles) > 8 else 1
+        settings = {"fontsize": "small", "framealpha": 0.7, "edgecolor": "none", "ncols": n_columns}
         ax.legend(handles, [text(name, 60) for name in names], **settings | options)
 
 
-def whole_ticks(axis: Any) -> None:
+def whole_ticks(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
 def heat_map(
     ax: Axes, values: np.ndarray, shades: np.ndarray, rows: Sequence[Any], columns: Sequence[Any], cmap: str
 ) -> None:
-    """`values` written on `shades` between 0 and 1. A large matrix gets colours only."""
+    """Colour the cells by `shades`, from 0 to 1, and write `values` in them. A large matrix gets only colours."""
     image = ax.imshow(shades, cmap=cmap, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
-    if len(rows) <= 30:
+    if len(rows) <= MAX_TICK_LABELS:
         ax.set_yticks(range(len(rows)), [text(name, 24) for name in rows], fontsize=10 if len(rows) < 16 else 7)
-    if len(columns) <= 30:
+    if len(columns) <= MAX_TICK_LABELS:
         slanted: Any = {"rotation": 40, "ha": "right"} if sum(len(str(name)) for name in columns) > 36 else {}
         ax.set_xticks(range(len(columns)), [text(name, 24) for name in columns], **slanted)
-    if len(rows) <= 30 and len(columns) <= 10:
+    if len(rows) <= MAX_TICK_LABELS and len(columns) <= 10:
         dark = image.to_rgba(shades)[..., :3].mean(axis=2) < 0.5
         for (i, j), value in np.ndenumerate(values):
             shown = f"{value:.2f}" if np.abs(values).max() <= 1.5 else f"{value:.4g}"
-            colour, size = "white" if dark[i, j] else "black", 8 if len(rows) < 16 else 6
+            colour = "white" if dark[i, j] else "black"
+            size = 8 if len(rows) < 16 else 6
             ax.text(j, i, shown, ha="center", va="center", fontsize=size, color=colour)

@@ -3,20 +3,23 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from latentkit.models.components import Components
+from latentkit.core.latent_model import LatentVariableModel
+from latentkit.core.parameters import Role
 from latentkit.plots.canvas import GREY, heat_map, label, text, whole_ticks
 from latentkit.plots.clusters import name_components, scatter
 from latentkit.plots.view import View
 
 
 def states(ax: Axes, view: View) -> None:
-    """One column, coloured by the most probable path, above a strip of the states' posterior probabilities."""
-    (column,), data, model = view.columns(1), view.data, view.model
-    x, steps, alphabet = data.with_nan[:, column], np.arange(data.n), view.fit.schema.alphabets[column]
+    """Draw one column, coloured by the most probable path, above a strip of the states' posterior probabilities."""
+    (column,) = view.columns(1)
+    data, model = view.data, view.model
+    steps, x = np.arange(data.n), data.with_nan[:, column]
+    alphabet = view.schema.alphabets[column]
     breaks = np.empty(0, int) if data.edges is None else data.edges[1:-1]
     ax.plot(np.insert(steps, breaks, breaks), np.insert(x, breaks, np.nan), color="#cccccc", linewidth=0.7, zorder=0)
     scatter(ax, steps, x, view.labels, view.k)
-    if isinstance(model, Components) and not (view.fit.alphabets or view.fit.conditional):
+    if isinstance(model, LatentVariableModel) and not (view.fit.alphabets or view.conditional):
         moments = model.family.moments(view.fit.params.family, None)
         if moments is not None:
             ax.plot(steps, moments.means[view.labels, column], color="black", linewidth=0.9, drawstyle="steps-mid")
@@ -39,6 +42,7 @@ def states(ax: Axes, view: View) -> None:
 
 
 def transitions(ax: Axes, view: View) -> None:
-    matrix = view.fit.estimates["transitions"]
+    matrix = view.estimate(Role.TRANSITIONS)
+    assert matrix is not None
     heat_map(ax, matrix, np.sqrt(matrix), range(view.k), range(view.k), "Blues")
     label(ax, "Transition probabilities", "to", "from")

@@ -1,53 +1,62 @@
 """K-means and soft K-means."""
 
 import warnings
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 import latentkit as lk
-from latentkit.models.components import TooFewRowsError
-from latentkit.sklearn.base import Density, Estimator, all_or_nothing, mean_weight
+from latentkit.core.latent_model import TooFewRowsError
+from latentkit.sklearn.base import Density, Estimator, Seed, all_or_nothing, mean_weight
 
 
-class _Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
+class _CentreEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
     n_clusters: int
-    init: Any
-    n_init: Any
+    init: str | ArrayLike | None
+    n_init: int | Literal["auto"] | None
     max_iter: int | None
 
     @property
     def cluster_centers_(self) -> np.ndarray:
-        """Centres that are assigned here are used from then on."""
+        """The centres, of shape (n_clusters, n_features). Centres that are assigned here are used from then on."""
         check_is_fitted(self)
         return self.fit_.estimates["means"]
 
     @cluster_centers_.setter
     def cluster_centers_(self, centres: Any) -> None:
-        centres, old = check_array(centres), getattr(self, "fit_", None)
+        centres = check_array(centres)
+        old = getattr(self, "fit_", None)
         if old is not None and centres.shape[1] != old.n_columns:
             raise ValueError(f"The centres have {centres.shape[1]} columns, and the data had {old.n_columns}.")
-        estimates = self._scale() if old is None else old.estimates
+        estimates = self._default_scale() if old is None else old.estimates
         estimates = estimates | {"means": centres, "shares": np.full(len(centres), 1 / len(centres))}
         self.fit_ = lk.from_estimates(self._model(len(centres)), estimates)
         self._n_features_out, self.n_features_in_ = centres.shape
 
-    def _scale(self) -> dict[str, Any]:
-        """The estimate that centres need beside them, when nothing has been fitted."""
+    def _default_scale(self) -> dict[str, Any]:
+        """The variance or stiffness to go with assigned centres, if nothing has been fitted."""
         raise NotImplementedError
 
     def _model(self, n_clusters: int) -> lk.Model:
         raise NotImplementedError
 
-    def _fit_centres(self, n_clusters: int, init: Any, rows: Any, sample_weight: Any, **keywords: Any) -> None:
-        named = isinstance(init, str | None)
-        init = ("kmeans++" if init == "k-means++" else init) if named else {"means": init}
-        keywords |= {"n_starts": self.n_init if named and self.n_init != "auto" else None, "max_passes": self.max_iter}
-        self._fit(self._model(n_clusters), rows, sample_weight, init=init, **keywords)
-        self.labels_, self._n_features_out = self.fit_.predict(rows).astype(np.int32), n_clusters
+    def _fit_centres(
+        self, n_clusters: int, init: str | ArrayLike | None, rows: Any, sample_weight: Any, **keywords: Any
+    ) -> None:
+        start: Any
+        if isinstance(init, str | None):
+            start = "kmeans++" if init == "k-means++" else init
+            n_starts = None if self.n_init == "auto" else self.n_init
+        else:
+            start, n_starts = {"means": init}, None
+        keywords |= {"n_starts": n_starts, "max_passes": self.max_iter}
+        self._fit(self._model(n_clusters), rows, sample_weight, init=start, **keywords)
+        self.labels_ = self.fit_.predict(rows).astype(np.int32)
+        self._n_features_out = n_clusters
 
     def predict(self, X: Any) -> np.ndarray:
         rows = self._rows(X)
@@ -59,19 +68,44 @@ class _Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, 
         return self.fit_.distances(rows)
 
 
-class KMeans(_Centres):
-    """`tol` is the share of the inertia that may remain to be gained. `copy_x` and `algorithm` change no result."""
+class KMeans(_CentreEstimator):
+    """K-means, with the interface of `sklearn.cluster.KMeans`. NaN is a missing cell, and sparse data is an error.
+
+    Args:
+        n_clusters: the number of centres.
+        init: "k-means++", the name of another of latentkit's starts, or an array of centres. By default kinds vary.
+        n_init: the number of starts. "auto" uses latentkit's search, and 1 means one start and no moves.
+        max_iter: the most passes in a run.
+        tol: the share of the inertia that may remain to be gained. By default, latentkit's stopping rule.
+        verbose: if not 0, show a progress bar.
+        random_state: a seed, a NumPy `RandomState`, or None to draw a seed from NumPy's global generator.
+        copy_x: accepted for compatibility, and has no effect.
+        algorithm: likewise.
+
+    Attributes:
+        cluster_centers_: shape (n_clusters, n_features). The largest cluster is first, unless centres were given.
+        labels_: the cluster of each row, shape (n_samples,).
+        inertia_: the weighted sum of squared distances to the nearest centre.
+        n_iter_: the number of passes of the winning run.
+        fit_: the `latentkit.Fit`.
+
+    Example:
+        >>> from latentkit.sklearn import KMeans
+        >>> kmeans = KMeans(2, n_init=1, random_state=0).fit([[0.0], [1.0], [2.0], [10.0], [12.0]])
+        >>> kmeans.cluster_centers_.round(1).tolist(), kmeans.labels_.tolist()
+        ([[1.0], [11.0]], [0, 0, 0, 1, 1])
+    """
 
     def __init__(
         self,
         n_clusters: int = 8,
         *,
-        init: Any = None,
-        n_init: Any = "auto",
+        init: str | ArrayLike | None = None,
+        n_init: int | Literal["auto"] | None = "auto",
         max_iter: int | None = None,
         tol: float | None = None,
         verbose: int = 0,
-        random_state: Any = None,
+        random_state: Seed = None,
         copy_x: bool = True,
         algorithm: str = "lloyd",
     ) -> None:
@@ -81,7 +115,7 @@ class KMeans(_Centres):
     def _model(self, n_clusters: int) -> lk.Model:
         return lk.KMeans(n_clusters)
 
-    def _scale(self) -> dict[str, Any]:
+    def _default_scale(self) -> dict[str, Any]:
         return {"variance": 1.0}
 
     @all_or_nothing
@@ -90,7 +124,7 @@ class KMeans(_Centres):
         sample_weight = np.full(len(rows), sample_weight) if np.isscalar(sample_weight) else sample_weight
         unit = mean_weight(sample_weight)
         weights = None if sample_weight is None else np.asarray(sample_weight, float) / unit
-        # A share of the inertia is that share of half a nat for each cell.
+        # The log-likelihood is -(cells / 2) log(inertia) plus a constant, which converts a share of the inertia.
         tol = None if self.tol is None else max(self.tol * rows.size / 2, 1e-12)
         try:
             self._fit_centres(self.n_clusters, self.init, rows, weights, tol=tol, progress=bool(self.verbose))
@@ -111,8 +145,32 @@ class KMeans(_Centres):
         return -float(np.nansum(squared if sample_weight is None else squared * sample_weight))
 
 
-class SoftKMeans(_Centres, Density):
-    """The stiffness is estimated unless it is given. `score` is the mean log density."""
+class SoftKMeans(_CentreEstimator, Density):
+    """Soft K-means, in which each row belongs to every cluster with some probability.
+
+    It has the methods of `KMeans`, and also `predict_proba` and `score_samples`. `score` is the mean log density.
+
+    Args:
+        n_clusters: the number of centres.
+        stiffness: how sharply membership falls with the squared distance from a centre. By default it is estimated.
+        init: "k-means++", the name of another of latentkit's starts, or an array of centres. By default kinds vary.
+        n_init: the number of starts. "auto" uses latentkit's search, and 1 means one start and no moves.
+        max_iter: the most passes in a run.
+        random_state: a seed, a NumPy `RandomState`, or None to draw a seed from NumPy's global generator.
+
+    Attributes:
+        cluster_centers_: shape (n_clusters, n_features).
+        stiffness_: the given or estimated stiffness, a number.
+        labels_: the most probable cluster of each row, shape (n_samples,).
+        n_iter_: the number of passes of the winning run.
+        fit_: the `latentkit.Fit`.
+
+    Example:
+        >>> from latentkit.sklearn import SoftKMeans
+        >>> soft = SoftKMeans(2, n_init=1, random_state=0).fit([[0.0], [1.0], [2.0], [10.0], [12.0]])
+        >>> soft.predict_proba([[6.0]]).round(2).tolist()
+        [[0.5, 0.5]]
+    """
 
     _estimates = ("stiffness_",)
 
@@ -121,10 +179,10 @@ class SoftKMeans(_Centres, Density):
         n_clusters: int = 8,
         *,
         stiffness: float | None = None,
-        init: Any = None,
-        n_init: Any = "auto",
+        init: str | ArrayLike | None = None,
+        n_init: int | Literal["auto"] | None = "auto",
         max_iter: int | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         self.n_clusters, self.stiffness, self.init, self.n_init = n_clusters, stiffness, init, n_init
         self.max_iter, self.random_state = max_iter, random_state
@@ -132,7 +190,7 @@ class SoftKMeans(_Centres, Density):
     def _model(self, n_clusters: int) -> lk.Model:
         return lk.SoftKMeans(n_clusters, self.stiffness)
 
-    def _scale(self) -> dict[str, Any]:
+    def _default_scale(self) -> dict[str, Any]:
         if self.stiffness is None:
             raise ValueError("Assigned centres need a stiffness. Give it, or fit first.")
         return {"stiffness": self.stiffness}
@@ -140,7 +198,7 @@ class SoftKMeans(_Centres, Density):
     @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
         self._fit_centres(self.n_clusters, self.init, self._rows(X, True), None)
-        self._show(stiffness_=float(self.fit_.estimates["stiffness"]))
+        self._set_estimates(stiffness_=float(self.fit_.estimates["stiffness"]))
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

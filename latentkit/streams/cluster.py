@@ -1,4 +1,4 @@
-"""Parts on the workers of a Dask cluster. They stay there: only jobs and their results travel."""
+"""Chunks that are held by the workers of a Dask cluster. They stay there: only jobs and their results travel."""
 
 import functools
 import itertools
@@ -9,17 +9,21 @@ from typing import Any, TypeVar
 import numpy as np
 from dask.delayed import delayed
 
-from latentkit.remote import Shipped, current_client, wait_for_a_worker
-from latentkit.streams.parts import Job, Parts, is_dask
+from latentkit._util.threads import on_one_thread
+from latentkit.execution.remote import Shipped, current_client, wait_for_a_worker
+from latentkit.streams.chunks import Chunks, Job, is_dask
 from latentkit.streams.pieces import Piece, Span, assembled, mapped, with_keywords
-from latentkit.threads import on_one_thread
 
 __all__ = ["Cluster", "computed", "current_client"]
 R = TypeVar("R")
+Bundle = list[tuple[int, Any]]  # chunks, each with its number
 
 
 def _delayed(data: Any, keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A delayed piece for each partition, with the keywords that are Dask collections too; and the other keywords."""
+    """Return a delayed piece for each partition, and the keywords that are not Dask collections.
+
+    The keywords that are Dask collections go into the pieces.
+    """
 
     def blocks(collection: Any) -> list[Any]:
         if hasattr(collection, "rechunk"):
@@ -39,9 +43,8 @@ def _delayed(data: Any, keywords: Mapping[str, Any]) -> tuple[list[Any], dict[st
     pieces = []
     for i, block in enumerate(blocks(data)):
         own: dict[str, Any] = {name: values[i] for name, values in lazy.items()}
-        own |= (
-            {"extras": {**extras, **{name: values[i] for name, values in lazy_extras.items()}}} if lazy_extras else {}
-        )
+        if lazy_extras:
+            own["extras"] = {**extras, **{name: values[i] for name, values in lazy_extras.items()}}
         pieces.append(delayed(_piece)(i, block, own))
     return pieces, rest
 
@@ -51,7 +54,7 @@ def _piece(number: int, data: Any, keywords: dict[str, Any]) -> Piece:
 
 
 def computed(data: Any, keywords: Mapping[str, Any]) -> tuple[Callable[[], Iterator[Piece]], dict[str, Any]]:
-    """With no cluster, the partitions are computed in turn, in every pass."""
+    """A function that computes the partitions in turn, for use with no cluster, and the remaining keywords."""
     pieces, rest = _delayed(data, keywords)
     return lambda: (_result(piece.compute, f"partition {i}") for i, piece in enumerate(pieces)), rest
 
@@ -63,8 +66,11 @@ def _result(get: Callable[[], R], name: str) -> R:
         raise ValueError(f"Cannot compute {name}: {type(error).__name__}: {error}") from error
 
 
-class Cluster(Parts):
-    """Each future is a bundle of numbered parts. If a worker dies, Dask makes its bundles again from their lineage."""
+class Cluster(Chunks):
+    """Chunks on a Dask cluster.
+
+    Each future is a bundle: a list of (number, chunk). If a worker dies, Dask recomputes its bundles.
+    """
 
     def __init__(self, client: Any, bundles: list[Any]) -> None:
         self.client, self.bundles = client, bundles
@@ -92,19 +98,25 @@ class Cluster(Parts):
         results = self.client.gather(self._each(_fold, job, combine))
         return functools.reduce(combine, results) if results else None
 
-    def regrouped(self, spans: list[Span]) -> Parts:
+    def regrouped(self, spans: list[Span]) -> Chunks:
         inputs = ([self.bundles[number] for number, _, _ in span] for span in spans)
         each = enumerate(zip(spans, inputs, strict=True))
         return Cluster(
             self.client, [self.client.submit(_assembled, i, Shipped(span), *own, pure=False) for i, (span, own) in each]
         )
 
-    def made(self, job: Job[Any]) -> Parts:
-        """Bundled by where they are, one for each thread, so that a pass takes as many tasks however large the data."""
+    def map(self, job: Job[Any]) -> Chunks:
+        """Apply `job` to each chunk, on the worker that holds it.
+
+        The results are bundled, one bundle per thread, so that the number of tasks in a pass does not grow with the
+        data.
+        """
         from distributed import wait
 
         wait(self.bundles)
-        homes, threads, held = self.client.who_has(self.bundles), self.client.nthreads(), defaultdict(list)
+        homes = self.client.who_has(self.bundles)
+        threads = self.client.nthreads()
+        held = defaultdict(list)
         for bundle in self.bundles:
             held[min(homes.get(bundle.key) or [""])].append(bundle)
         shares = [
@@ -121,20 +133,20 @@ class Cluster(Parts):
         import dask.array as da
 
         results = self._each(_only, job)
-        kinds = self.client.gather(self.client.map(_kind, results))
+        kinds = self.client.gather(self.client.map(_shape_and_dtype, results))
         return da.concatenate(
             [da.from_delayed(delayed(each), *kind) for each, kind in zip(results, kinds, strict=True)]
         )  # pyright: ignore
 
     def __iter__(self) -> Iterator[Any]:
-        return (part for bundle in self.bundles for _, part in bundle.result())
+        return (chunk for bundle in self.bundles for _, chunk in bundle.result())
 
 
 def _length(piece: Piece) -> int:
     return len(piece.data)
 
 
-def _kind(values: np.ndarray) -> tuple[Any, Any]:
+def _shape_and_dtype(values: np.ndarray) -> tuple[tuple[int, ...], np.dtype]:
     return values.shape, values.dtype
 
 
@@ -142,21 +154,21 @@ def _bundle(number: int, piece: Piece, keywords: Shipped) -> list[tuple[int, Pie
     return [(number, piece._replace(keywords=keywords.value | piece.keywords))]
 
 
-def _assembled(number: int, span: Shipped, *bundles: Any) -> list[tuple[int, Piece]]:
+def _assembled(number: int, span: Shipped, *bundles: Bundle) -> list[tuple[int, Piece]]:
     return [(number, assembled(span.value, *(bundle[0][1] for bundle in bundles)))]
 
 
 @on_one_thread
-def _made(job: Shipped, *bundles: Any) -> list[tuple[int, Any]]:
-    return [(number, job.value(number, part)) for number, part in itertools.chain(*bundles)]
+def _made(job: Shipped, *bundles: Bundle) -> list[tuple[int, Any]]:
+    return [(number, job.value(number, chunk)) for number, chunk in itertools.chain(*bundles)]
 
 
 @on_one_thread
-def _fold(bundle: Any, shipped: Shipped) -> Any:
+def _fold(bundle: Bundle, shipped: Shipped) -> Any:
     job, combine = shipped.value
     return functools.reduce(combine, itertools.starmap(job, bundle))
 
 
 @on_one_thread
-def _only(bundle: Any, shipped: Shipped) -> np.ndarray:
+def _only(bundle: Bundle, shipped: Shipped) -> np.ndarray:
     return shipped.value[0](*bundle[0])

@@ -1,7 +1,7 @@
-"""Stretches of rows, as a source hands them over. Where they begin and end means nothing."""
+"""Pieces: runs of rows as a source delivers them. Where one ends and the next begins has no meaning for the model."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,19 +9,20 @@ import numpy as np
 from latentkit.data.conditions import is_names
 from latentkit.data.tables import is_table
 
-CELLS = 2**20  # in a piece that this package cuts
-Span = list[tuple[int, int, int]]  # of each piece that it draws on: the number, the first row and the last but one
+CELLS = 2**20  # the size of a piece, where this package does the cutting
+Span = list[tuple[int, int, int]]  # rows of consecutive pieces, each as (piece number, start, stop)
 
 
 class Piece(NamedTuple):
     name: str  # for messages
     data: Any  # an array or a table
-    keywords: dict[str, Any]  # those that describe data, for these rows
-    first_row: int = 0  # what messages call it
+    keywords: dict[str, Any]  # the data keywords, such as weights, for these rows
+    first_row: int = 0  # the number that messages give to its first row
 
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
+    """Prefix the message of any `ValueError` with the name of the piece."""
     try:
         yield
     except ValueError as error:
@@ -29,7 +30,8 @@ def naming(name: str) -> Iterator[None]:
 
 
 def rows_in(n_columns: int) -> int:
-    return max(256, 1 << (CELLS // max(n_columns, 1)).bit_length() - 1)
+    """The number of rows in a piece: a power of two that gives at most `CELLS` cells, but at least 256."""
+    return max(256, 1 << ((CELLS // max(n_columns, 1)).bit_length() - 1))
 
 
 def by_row(values: Any) -> bool:
@@ -37,12 +39,15 @@ def by_row(values: Any) -> bool:
     return bool(getattr(values, "shape", None) or isinstance(values, list | tuple)) and not is_names(values)
 
 
-def mapped(keywords: Mapping[str, Any], function: Any) -> dict[str, Any]:
-    """With `function` applied to each value that goes by row, among the extras too."""
-    return {
-        name: mapped(values, function) if isinstance(values, dict) else function(values) if by_row(values) else values
-        for name, values in keywords.items()
-    }
+def mapped(keywords: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
+    """The keywords, with `function` applied to each value that has one entry per row, among the extras too."""
+
+    def apply(values: Any) -> Any:
+        if isinstance(values, dict):
+            return mapped(values, function)
+        return function(values) if by_row(values) else values
+
+    return {name: apply(values) for name, values in keywords.items()}
 
 
 def cut(values: Any, start: int, stop: int) -> Any:
@@ -56,13 +61,14 @@ def with_keywords(piece: Piece, keywords: Mapping[str, Any], offset: int) -> Pie
     own = mapped(keywords, lambda values: cut(values, offset, offset + n))
     if lengths is not None:
         own["groups"] = np.searchsorted(np.cumsum(lengths), offset + np.arange(n), side="right")
-    for name in [name for name in piece.keywords if own.get(name) is not None and name != "groups"][:1]:
-        raise ValueError(f"{name} is given both as a keyword and by {piece.name}. Leave one out.")
+    twice = [name for name in piece.keywords if own.get(name) is not None and name != "groups"]
+    if twice:
+        raise ValueError(f"{twice[0]} is given both as a keyword and by {piece.name}. Leave one out.")
     return piece._replace(keywords={name: v for name, v in own.items() if v is not None} | piece.keywords)
 
 
 def assembled(span: Span, *pieces: Piece) -> Piece:
-    """Those rows of those pieces, as one."""
+    """Join the rows that `span` selects from `pieces` into one piece."""
 
     def joined(values: Sequence[Any]) -> Any:
         if isinstance(values[0], dict):
@@ -70,13 +76,16 @@ def assembled(span: Span, *pieces: Piece) -> Piece:
         if not by_row(values[0]):
             return values[0]
         parts = [cut(each, start, stop) for each, (_, start, stop) in zip(values, span, strict=True)]
-        if len(parts) == 1 or not is_table(parts[0]):
-            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(parts) == 1:
+            return parts[0]
+        if not is_table(parts[0]):
+            return np.concatenate(parts)
         import narwhals as nw
         import pandas as pd
 
         return pd.concat([nw.from_native(each, allow_series=True).to_pandas() for each in parts], ignore_index=True)
 
     name = " and ".join(dict.fromkeys([pieces[0].name, pieces[-1].name]))
-    data, keywords = (joined([getattr(piece, field) for piece in pieces]) for field in ("data", "keywords"))
+    data = joined([piece.data for piece in pieces])
+    keywords = joined([piece.keywords for piece in pieces])
     return Piece(name, data, keywords, pieces[0].first_row + span[0][1])

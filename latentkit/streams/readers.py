@@ -1,6 +1,7 @@
 """The pieces of files, of memory maps and of functions that yield batches."""
 
 import copy
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -10,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latentkit.checks import known_keywords
+from latentkit._util.checks import known_keywords
 from latentkit.data.buffers import mapped_slabs
 from latentkit.data.files.folders import SUFFIXES
 from latentkit.data.files.options import ReadOptions, as_texts
+from latentkit.data.tables import Frame
 from latentkit.streams.pieces import CELLS, Piece, naming, rows_in
 
 if TYPE_CHECKING:
     from latentkit.data.files.reader import TableFile
 
-PREVIEW = 1000  # rows
-LARGE = 2**29  # bytes
+PREVIEW = 1000  # the rows by which columns are chosen
+LARGE = 2**29  # bytes; a larger file or memory map is streamed rather than loaded
 BATCH_KEYS = ("data", "weights", "groups", "covariates", "extras", "labels")
 
 
@@ -30,18 +32,18 @@ class Files:
 
     path: Path
     options: dict[str, Any] = field(default_factory=dict)
-    columns: tuple[str, ...] | None = None  # all that are needed
-    spellings: tuple[str, ...] = ()  # names that may stand in the files in another case
-    assumed: dict[str, None] = field(default_factory=dict, compare=False)  # what has been said, so as to say it once
+    columns: tuple[str, ...] | None = None  # the columns that must be read; None for all
+    spellings: tuple[str, ...] = ()  # names that the files may spell in another letter case
+    assumed: dict[str, None] = field(default_factory=dict, compare=False)  # already logged, so not to be repeated
 
     def with_text(self, *columns: str | None) -> "Files":
-        """With those columns read as text too, so that their ids and labels are the same in every piece."""
+        """The same files, with those columns also read as text, so that ids and labels agree between pieces."""
         text = [*as_texts(self.options.get("text")), *as_texts(columns)]
         return replace(self, options=self.options | {"text": text}) if text else self
 
     @property
     def large(self) -> bool:
-        """Whether the commands stream it unasked."""
+        """Whether the commands stream it by default, rather than load it."""
         return self.path.is_dir() or (self.path.suffix.lower() in SUFFIXES and self.path.stat().st_size > LARGE)
 
     def __call__(self) -> Iterator[Piece]:
@@ -74,7 +76,7 @@ class Files:
             yield Piece(name, respelled(table, self.spellings).reset_index(drop=True), {}, first)
             first += len(table)
 
-    def preview(self) -> Any:
+    def preview(self) -> Frame:
         """A table by which to choose columns: the first rows, and later values for any column that has none there."""
         import pandas as pd
 
@@ -95,18 +97,64 @@ class Files:
         return head.assign(**later)
 
 
-def _as_table(data: Any) -> Any:
+def _as_table(data: np.ndarray | Frame) -> Frame:
     import pandas as pd
 
     return pd.DataFrame(data).rename(columns=str) if isinstance(data, np.ndarray) else data
 
 
 def scan(path: str | os.PathLike[str], **options: Any) -> Files:
-    """A file or a folder as data that is read anew in every pass, with the options of `read_table`."""
+    """Name a file or a folder as data that is read anew in every pass, so that it need not fit in memory.
+
+    A plain path given as the data is streamed in the same way. Use `scan` when the file needs options.
+
+    Args:
+        path: a Parquet, CSV, TSV or npy file, or a folder of such files with the same columns.
+
+    Keyword Args:
+        delimiter (str): the character between fields. By default it is detected.
+        decimal (str): the decimal mark, "." or ",". By default it is detected.
+        thousands (str): the mark between thousands. By default it is detected.
+        missing (Sequence | str | float): markers for a missing value besides NA and the like. By default, none.
+        encoding (str): such as "cp1252". By default it is detected.
+        skip (int): the number of lines above the header. By default it is detected.
+        footer (int): the number of lines to drop at the end. By default none is, and a row of totals is an error.
+        header (bool): whether the first line names the columns. By default it does.
+        header_rows (int): the number of rows in the header. By default, 1.
+        quotes (bool): whether quotation marks enclose cells. By default they do.
+        sheet (str): the sheet of a workbook. By default, the only one that is not empty.
+        text (Sequence | str): the columns that stay as they were written. By default, none.
+        keep_order (bool): take the rows as steps in the order given, whatever their dates say. By default, False.
+
+    Returns:
+        An object to pass as the data, for example to `fit`. Nothing is read until then. `read_table` says more about
+        each keyword.
+
+    Raises:
+        FileNotFoundError: if `path` does not exist.
+        TypeError: if a keyword is not one of those above.
+
+    Example:
+        >>> with open("visits.csv", "w") as file:
+        ...     print("visits", 0, 1, 0, 2, -99, 1, 9, 12, 8, 11, sep="\\n", file=file)
+        >>> fit = lk.fit(lk.Mixture(lk.Poisson(), 2), lk.scan("visits.csv", missing=-99))
+        >>> sorted(fit.estimates["rates"].round().ravel().tolist())
+        [1.0, 10.0]
+    """
     if not Path(path).exists():
-        raise FileNotFoundError(f"There is no file {path}." + " Pass the folder itself." * ("*" in str(path)))
+        hint = " Pass the folder itself." if "*" in str(path) else ""
+        raise FileNotFoundError(f"There is no file {path}.{hint}")
     known_keywords(options, (option.name for option in fields(ReadOptions)))
     return Files(Path(path), options)
+
+
+# `help` shows each option with its default, while a misspelt one still gets a suggestion from `known_keywords`.
+scan.__signature__ = inspect.signature(scan).replace(  # pyright: ignore[reportFunctionMemberAccess]
+    parameters=[
+        inspect.signature(scan).parameters["path"],
+        *(each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(ReadOptions).parameters.values()),
+    ]
+)
 
 
 def of_array(array: np.ndarray, name: str) -> Iterator[Piece]:

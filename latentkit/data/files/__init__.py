@@ -1,1 +1,1 @@
-"""Tables from files, as people and their programs save them."""
+"""Reading tables from files, in the many forms in which people and programs save them."""

@@ -16,7 +16,7 @@ PARQUET, PICTURES = (".parquet", ".pq"), (".jpg", ".jpeg", ".png")
 
 @contextlib.contextmanager
 def opening(path: Path) -> Iterator[None]:
-    """Each library has its own kinds of error for a damaged file."""
+    """Report a damaged file as a `ValueError`, whichever kind of error the library that reads it raises."""
     try:
         yield
     except MemoryError:
@@ -26,31 +26,38 @@ def opening(path: Path) -> Iterator[None]:
 
 
 def parquet(path: Path, cells: int | None, columns: Sequence[str] | None, exact: bool) -> Iterator[Frame]:
-    """With `exact`, whole numbers beside a missing one do not become floats."""
+    """Yield the file as one table, or as tables of about `cells` cells.
+
+    With `exact`, a column of integers that has missing values is not converted to floats.
+    """
     import pyarrow as pa
     from pyarrow.parquet import ParquetFile
 
-    def kept(kind: Any) -> Any:
+    def pandas_dtype(kind: Any) -> Any:
         return pd.ArrowDtype(kind) if exact and pa.types.is_integer(kind) else None
 
     with opening(path), ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         wanted = None if columns is None else {name.casefold() for name in columns}
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
         names = [name for name in names if wanted is None or name.strip().casefold() in wanted] or names
-        rows = cells and max(256, cells // len(names))
-        for batch in file.iter_batches(rows, columns=names, use_threads=False) if rows else [file.read(names)]:
-            yield batch.to_pandas(ignore_metadata=True, split_blocks=True, use_threads=not rows, types_mapper=kept)
+        rows = max(256, cells // len(names)) if cells else None
+        batches = file.iter_batches(rows, columns=names, use_threads=False) if rows else [file.read(names)]
+        for batch in batches:
+            yield batch.to_pandas(
+                ignore_metadata=True, split_blocks=True, use_threads=not rows, types_mapper=pandas_dtype
+            )
 
 
 def array(path: Path, cells: int | None) -> Iterator[Frame]:
     with opening(path):
         mapped = np.lib.format.open_memmap(path, "r")
-        for _, rows in mapped_slabs(mapped, max(1, cells // max(mapped[:1].size, 1) if cells else len(mapped))):
+        step = cells // max(mapped[:1].size, 1) if cells else len(mapped)
+        for _, rows in mapped_slabs(mapped, max(1, step)):
             yield pd.DataFrame(rows.astype(rows.dtype.newbyteorder("=")))
 
 
 def pixels(path: Path) -> Frame:
-    """A row for each pixel, line by line. A grey one has the same value three times."""
+    """A table with one row per pixel, line by line. A grey pixel has the same value in all three columns."""
     from PIL import Image
 
     with opening(path), Image.open(path) as image:

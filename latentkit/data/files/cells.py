@@ -18,11 +18,11 @@ TRUTH_VALUES = {"true": "1", "false": "0"}
 _NOT_A_WORD = re.compile(rf"[\W\d]|.*\s$|{numerals.SIGN} ?\d|(?i:na|n/a|nan|none|null|true|false)$")
 
 
-def as_text(column: Frame, marks: Sequence[str]) -> Frame:
-    """Without the .0 that a writer adds to whole numbers if one of them is missing."""
+def as_text(column: Frame, na_values: Sequence[str]) -> Frame:
+    """The column as text, without the ".0" that programs add to whole numbers when one of them is missing."""
     codes, cells = pd.factorize(column)
     texts = pd.Series(cells).astype(str).str.strip().str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
-    return _expanded(texts.mask(texts.isin(["", *marks])), codes)
+    return _expanded(texts.mask(texts.isin(["", *na_values])), codes)
 
 
 def _expanded(cells: Frame, codes: np.ndarray) -> Any:
@@ -30,7 +30,7 @@ def _expanded(cells: Frame, codes: np.ndarray) -> Any:
 
 
 def may_hold_numbers(column: Frame) -> bool:
-    """False for a column of text in which a sample shows only plain words, and for one of dates, lists or the like."""
+    """Whether a column is worth parsing. It is not if it holds dates or lists, or a sample shows only plain words."""
     if isinstance(column.dtype, pd.CategoricalDtype) or is_nested(column):
         return False
     sample = column.array if len(column) <= SAMPLE else column.array.take(spread(len(column), SAMPLE))
@@ -41,17 +41,27 @@ def may_hold_numbers(column: Frame) -> bool:
 
 
 class TextColumn:
-    """The distinct cells of a column, and which of them are numbers under each decimal mark.
+    """The distinct cells of a column of text, and which of them are numbers under each decimal mark.
 
-    The other attributes have a value for each distinct cell. `bare` is its text without any sign, `fits` says under
-    which marks that is a number, `needing` under which mark alone, and `doubtful` that it has two values, as 1,234 has.
+    Attributes:
+        codes: for each row, the position of its cell among the distinct ones, or -1 if it is missing.
+        text: each distinct cell, stripped. The attributes down to `needing` also have one entry per distinct cell.
+        bare: the text without any currency or per cent sign.
+        signed: whether it had such a sign.
+        numbers: whether it is a number under some decimal mark.
+        words: whether it is neither a number nor missing.
+        ambiguous: whether its value depends on the decimal mark, as that of 1,234 does.
+        fits: for each mark, whether it is a number under that mark.
+        needing: for each mark, whether it is a number under that mark only.
+        needs: the set of the marks that some cell needs.
+        numeric: whether the column has numbers and no words.
     """
 
     def __init__(self, column: Frame, options: ReadOptions) -> None:
         self.codes, distinct = pd.factorize(column)
         cells = pd.Series(distinct)
         text = cells.astype(str).str.strip().str.replace(r'^"(.*)"$', r"\1", regex=True)
-        self.text = text = text.mask(text.isin(options.marks))
+        self.text = text = text.mask(text.isin(options.na_values))
         for typeset, typed in numerals.TYPESET.items():
             text = text.str.replace(typeset, typed)
         bare = text.str.replace(numerals.SIGN_AT_AN_END, r"\1\2", regex=True)
@@ -71,7 +81,7 @@ class TextColumn:
         self.numbers = self.fits["."] | self.fits[","] | self.plain
         self.words = text.notna() & ~self.numbers & ~lower.isin(NO_NUMBER)
         self.numeric = bool(self.numbers.any() and not self.words.any())
-        self.doubtful = self.fits["."] & self.fits[","] & self.bare.str.contains("[.,]")
+        self.ambiguous = self.fits["."] & self.fits[","] & self.bare.str.contains("[.,]")
         self.needing = {mark: self.fits[mark] & ~self.fits[other] for mark, other in numerals.OTHER_MARK.items()}
         self.needs = {mark for mark, cells in self.needing.items() if cells.any()}
 
@@ -79,5 +89,5 @@ class TextColumn:
         return self.text[chosen].iloc[0]
 
     def in_every_row(self, cells: Frame) -> Any:
-        """From a value for each distinct cell."""
+        """Expand one value per distinct cell to one value per row."""
         return _expanded(cells, self.codes)

@@ -8,31 +8,33 @@ import lzma
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
-from latentkit.checks import counted
+from latentkit._util.checks import counted
+from latentkit._util.writing import FORMULA
 from latentkit.data.files import numerals
 from latentkit.data.files.decoding import encoding_of, opened
 from latentkit.data.files.dialect import dialect_of, first_lines, records
 from latentkit.data.files.notation import Notation
 from latentkit.data.files.options import ReadOptions
 from latentkit.data.tables import Frame
-from latentkit.writing import FORMULA
 
 LAYOUT = "For a title above the header give skip, and for a note below footer; or give the delimiter or decimal mark."
 
 
 def read(path: Path, options: ReadOptions, notation: Notation, cells: int | None, verbatim: bool) -> Iterator[Frame]:
-    """One table or, with `cells`, tables of about that size. With `verbatim`, every cell is text."""
+    """Yield the file as one table, or as tables of about `cells` cells. With `verbatim`, every cell stays text."""
     encoding = options.encoding
     try:
-        if encoding is None and (encoding := encoding_of(path)) != "utf-8":
-            notation.assume(f"the encoding is {encoding}")
+        if encoding is None:
+            encoding = encoding_of(path)
+            if encoding != "utf-8":
+                notation.assume(f"the encoding is {encoding}")
         yield from _DelimitedFile(path, encoding, options, notation).tables(cells, verbatim)
     except (UnicodeError, LookupError) as error:
         message = f"as {encoding} text ({error}). Give its encoding, such as cp1252 or utf-16."
@@ -47,17 +49,18 @@ class _DelimitedFile:
     def __init__(self, path: Path, encoding: str, options: ReadOptions, notation: Notation) -> None:
         self.path, self.encoding, self.options, self.notation = path, encoding, options, notation
         with self._open(options.skip or 0) as file:
-            lines, self.line_end = first_lines(file), getattr(file, "newlines", None)
+            lines = first_lines(file)
+            self.line_end = getattr(file, "newlines", None)
         if any("\0" in line for line in lines):
             raise UnicodeError("it holds zero bytes")
         self.dialect = dialect_of(path, lines, options, notation.assume)
         self.delimiter, self.names = self.dialect.delimiter, self.dialect.names
-        self.lines_unseen = 0  # by pandas, whose messages count from where it began
+        self.lines_unseen = 0  # the lines that pandas did not see, and so does not count in its messages
         if not self.names:
             raise pd.errors.EmptyDataError
 
     def _open(self, skip: int) -> IO[str]:
-        """Without the footer, and after that many lines."""
+        """Open the file as text, without its footer and its first `skip` lines."""
         file = opened(self.path, "rt", self.encoding)
         try:
             if self.options.footer:
@@ -103,7 +106,10 @@ class _DelimitedFile:
 
     @contextlib.contextmanager
     def _rows(self) -> Iterator[dict[str, Any]]:
-        """Where pandas finds them. It reads a path on all cores, but counts lines rightly only if they are plain."""
+        """The keywords that tell `pd.read_csv` where the rows are.
+
+        It reads a path on all cores, but skips the right number of lines only if those are plain.
+        """
         above = self.dialect.lines_above_rows
         plain = self.encoding == "utf-8" and self.line_end in ("\n", "\r\n") and not self.dialect.start
         if plain and not self.options.footer and not any(line.count('"') % 2 for line in self.dialect.lines[:above]):
@@ -114,14 +120,17 @@ class _DelimitedFile:
                 yield {"filepath_or_buffer": file}
 
     def _keywords(self, verbatim: bool) -> dict[str, Any]:
-        """pandas parses the plain numbers. Columns that it might misread come as text, for `Notation` to judge."""
+        """The keywords for parsing.
+
+        pandas parses plain numbers, and leaves as text any column that it might misread, for `Notation` to convert.
+        """
         options, columns = self.options, range(len(self.names))
-        decimal, doubtful = self._decimal_mark()
+        decimal, ambiguous = self._decimal_mark()
         names = self.names if options.n_header_rows else map(str, columns)
         text = [j for j, name in enumerate(names) if name.casefold() in options.text_columns]
-        marks: Any = [] if verbatim else options.marks
+        na_values: Any = [] if verbatim else options.na_values
         if text and not verbatim:
-            marks = {j: ["", *options.further_marks] if j in text else options.marks for j in columns}
+            na_values = {j: ["", *options.extra_na_values] if j in text else options.na_values for j in columns}
         return {
             "sep": r"\s+" if self.delimiter == " " else self.delimiter,
             "skipinitialspace": any(f"{self.delimiter} " in line for line in self.dialect.lines),
@@ -133,13 +142,14 @@ class _DelimitedFile:
             "index_col": False,
             "decimal": decimal,
             "keep_default_na": False,
-            "na_values": marks,
-            "dtype": str if verbatim else dict.fromkeys([*text, *doubtful], str) or None,
+            "na_values": na_values,
+            "dtype": str if verbatim else (dict.fromkeys([*text, *ambiguous], str) or None),
         }
 
     def _decimal_mark(self) -> tuple[str, list[int]]:
-        """The mark for pandas, and the columns with cells such as 1.234 that it should leave alone."""
-        head, notation, doubtful = self.dialect.head, self.notation, {}
+        """The decimal mark to give pandas, and the columns with ambiguous cells, such as 1.234, to leave as text."""
+        head, notation = self.dialect.head, self.notation
+        ambiguous = {}
         rows = head.rows[self.dialect.position + self.options.n_header_rows :]
         for j, column in enumerate(itertools.zip_longest(*rows, fillvalue="")):
             if notation.shown and j >= len(head.columns):  # the first columns of a wide table are enough
@@ -148,7 +158,7 @@ class _DelimitedFile:
                 if len(marks := numerals.evidence(column)) == 1:
                     notation.shown |= marks
                 elif marks:
-                    doubtful[j] = column
+                    ambiguous[j] = column
         # Semicolons go with decimal commas, so a point that comes later should be looked at.
         likely = notation.decimal or ("," if self.delimiter == ";" and not notation.shown else ".")
         mark = "." if likely == self.delimiter else likely
@@ -156,9 +166,9 @@ class _DelimitedFile:
         if notation.decimal == mark:
             return mark, []
         if notation.decimal or notation.shown or mark == ",":
-            return mark, list(doubtful)
+            return mark, list(ambiguous)
         # Nothing speaks against decimal points, unless a column also has numbers without one.
-        return mark, [j for j, column in doubtful.items() if any(re.fullmatch(r"-?\d{3}", cell) for cell in column)]
+        return mark, [j for j, column in ambiguous.items() if any(re.fullmatch(r"-?\d{3}", cell) for cell in column)]
 
     def _next(self, tables: Iterator[Frame]) -> Frame:
         try:
@@ -174,8 +184,8 @@ class _DelimitedFile:
                 ) from None
             raise ValueError(f"Cannot read {self.path}: {self._faulty_line() or cause}. {LAYOUT}") from None
 
-    def _records(self) -> Iterator[tuple[int, int, Any]]:
-        """Of the table's rows: the first line, the last line and the cells."""
+    def _records(self) -> Iterator[tuple[int, int, Sequence[str]]]:
+        """Yield the number of the first line, the number of the last line and the cells of each row."""
         last = above = self.dialect.lines_above_rows
         with self._open(above) as file:
             for end, cells in records(file, self.delimiter, self.options.quotes):
@@ -183,10 +193,14 @@ class _DelimitedFile:
                 last = above + end
 
     def _faulty_line(self, short_only: bool = False) -> str | None:
-        """A header may end in a delimiter that the other lines lack, and they in one that it lacks."""
+        """Describe the first line with the wrong number of fields, if there is one.
+
+        The header may end in a delimiter that the other lines lack, and the other way round.
+        """
         width = len(self.names)
         for first, last, cells in self._records():
-            short, long = len(cells) < width - (not self.names[-1]), any(cells[width:]) or len(cells) > width + 1
+            short = len(cells) < (width if self.names[-1] else width - 1)
+            long = any(cells[width:]) or len(cells) > width + 1
             if any(cells) and (short or (long and not short_only)):
                 if first < last:
                     raise self._stray_quote(f"joins the lines {first} to {last}")
@@ -196,7 +210,7 @@ class _DelimitedFile:
         return None
 
     def _has_all_delimiters(self, n_rows: int) -> bool:
-        """Whether a quick count of those outside quotation marks shows that no line is short."""
+        """Whether a quick count of the delimiters outside quotation marks shows that no line is short."""
         options = self.options
         if self.delimiter == " " or self.encoding != "utf-8" or options.footer or options.quotes is False:
             return False
@@ -214,7 +228,7 @@ class _DelimitedFile:
         return count == (n_rows + options.n_header_rows) * (len(self.names) - 1)
 
     def _refuse_swallowed_lines(self, table: Frame) -> None:
-        """Between two stray quotation marks, such as inch marks, whole lines become one cell."""
+        """Raise if two stray quotation marks, such as inch marks, have made whole lines into one cell."""
         for j, name in enumerate(self.names):
             if self._holds_rows(name, j, table):
                 raise self._stray_quote("in the header joins several lines")
@@ -227,15 +241,19 @@ class _DelimitedFile:
         """Whether the lines of a cell, with the cells before and after it, would be whole rows of the table."""
         if "\n" not in cell:
             return False
-        width, separator = len(self.names), None if self.delimiter == " " else self.delimiter
+        width = len(self.names)
+        separator = None if self.delimiter == " " else self.delimiter
         first, *middle, last = re.split(r"\r?\n", cell)
         rows = [line.split(separator) for line in [first, *filter(str.strip, middle), last]]
-        rows[0], rows[-1] = [""] * column + rows[0], rows[-1] + [""] * (width - column - 1)
+        rows[0] = [""] * column + rows[0]
+        rows[-1] = rows[-1] + [""] * (width - column - 1)
         if any(len(row) != width for row in rows):
             return False
         numeric = [j for j in table if table[j].dtype.kind in "iuf"]
-        found = [row[j].strip() for row in rows for j in numeric if row[j].strip() not in self.options.marks]
-        return 2 * sum(map(numerals.is_number, found)) >= len(found) if found else width > 2 or not numeric
+        found = [row[j].strip() for row in rows for j in numeric if row[j].strip() not in self.options.na_values]
+        if found:
+            return 2 * sum(map(numerals.is_number, found)) >= len(found)
+        return width > 2 or not numeric
 
     def _stray_quote(self, what: str) -> ValueError:
         return ValueError(
@@ -248,8 +266,8 @@ def _text_columns(table: Frame) -> list[Any]:
     return [name for name, dtype in table.dtypes.items() if isinstance(dtype, pd.StringDtype)]
 
 
-def _unguarded(table: Frame, names: Any) -> Frame:
-    """With its names, and without the apostrophes that keep a spreadsheet from taking text for a formula."""
+def _unguarded(table: Frame, names: Sequence[str]) -> Frame:
+    """Name the columns, and remove the apostrophes that stop a spreadsheet from taking text for a formula."""
     guard = rf"^'({FORMULA})"
     for j in _text_columns(table):
         if table[j].str.startswith("'").any():

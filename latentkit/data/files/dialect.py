@@ -8,19 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from latentkit.checks import counted
+from latentkit._util.checks import counted
 from latentkit.data.files.header import Head, Row, is_comment
 from latentkit.data.files.numerals import is_number
 from latentkit.data.files.options import ReadOptions
 
 DELIMITERS = ",;\t| "  # the space stands for any run of spaces and tabs
 HEAD_LINES, HEAD_CHARACTERS, MOST_HEAD_LINES = 200, 2**16, 10_000
-EVEN = 0.7  # the share of lines that a delimiter must split alike to be considered
+MIN_EVEN_SHARE = 0.7  # the share of lines that a delimiter must split alike to be considered
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 
 
 def records(lines: Iterable[str], delimiter: str, quotes: bool | None) -> Iterator[tuple[int, Row]]:
-    """Each record's cells, after the count of lines up to its end. A quoted cell may hold line breaks."""
+    """Yield the number of each record's last line, and its cells. A quoted cell may hold line breaks."""
     if delimiter == " ":
         lines = (" ".join(line.split()) for line in lines)
     quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
@@ -33,7 +33,7 @@ def records(lines: Iterable[str], delimiter: str, quotes: bool | None) -> Iterat
 
 
 def first_lines(file: Iterable[str]) -> list[str]:
-    """Enough to reach well into the table. Comments and blank lines do not count."""
+    """Read enough lines to reach well into the table. Comments and blank lines do not count towards the limit."""
     lines, n_lines, n_characters = [], 0, 0
     for line in itertools.islice(file, MOST_HEAD_LINES):
         lines.append(line)
@@ -44,8 +44,8 @@ def first_lines(file: Iterable[str]) -> list[str]:
     return lines
 
 
-class Merit(NamedTuple):
-    """Of a delimiter. The likeliest has the greatest, compared in this order."""
+class DelimiterScore(NamedTuple):
+    """How well a delimiter splits the lines. The fields are compared in order, and the greatest score wins."""
 
     names_every_column: bool
     share_of_numeric_columns: float
@@ -60,8 +60,9 @@ class Dialect:
         # A quotation mark in a comment opens nothing.
         unquoted = (line.replace('"', "'") if line.startswith("# ") else line for line in lines)
         found = list(records(unquoted, delimiter, options.quotes))
-        self.ends, rows = [0, *(end for end, _ in found)], [row for _, row in found]
-        self.head = Head(rows, options.marks)
+        self.ends = [0, *(end for end, _ in found)]
+        rows = [row for _, row in found]
+        self.head = Head(rows, options.na_values)
         self.position = self._header_position(self.head)
         if options.header is not False and (shifted := self._with_row_names()) is not None:
             self.head, self.position = shifted, self._header_position(shifted)
@@ -73,12 +74,15 @@ class Dialect:
         return next((i for i, row in enumerate(head.rows) if any(row) or len(row) > 1), 0)
 
     def _with_row_names(self) -> Head | None:
-        """R's `write.table` begins each row with its name, and gives that column no cell in the header."""
+        """The first rows with an empty cell put before the header, if each row begins with a name; else None.
+
+        R's `write.table` writes such files: the column of row names has no cell in the header.
+        """
         head, width = self.head, self.head.width
         if self.named and len(head.rows[self.position]) == width:
             return None
         rows = [["", *row] if len(row) == width - 1 and any(row) and not is_comment(row) else row for row in head.rows]
-        shifted = Head(rows, self.options.marks)
+        shifted = Head(rows, self.options.na_values)
         position = self._header_position(shifted)
         below = [row for row in head.rows[position + 1 :] if any(row)]
         if not below or rows[position] == head.rows[position] or shifted.is_data(position):
@@ -110,7 +114,7 @@ class Dialect:
 
     @property
     def header_line(self) -> int:
-        """Counted from 1, in the whole file."""
+        """The line number of the header, counted from 1 in the whole file."""
         return self.start + self.ends[self.position] + 1
 
     @property
@@ -121,8 +125,8 @@ class Dialect:
         return self.start + self.ends[header[-1] + 1 if header else self.position]
 
     @cached_property
-    def merit(self) -> Merit | None:
-        """None if the delimiter does not split the lines into a table."""
+    def score(self) -> DelimiterScore | None:
+        """The delimiter's score, or None if it does not split the lines into a table."""
         head = self.head
         rows = [row for row in head.rows[self.position :] if any(row)]
         if head.width < 2 or not rows or abs(len(self.names) - head.width) > 1:
@@ -130,17 +134,23 @@ class Dialect:
         even = sum(len(row) == head.width for row in rows[1:]) / max(len(rows) - 1, 1)
         # Words with spaces between them are more likely one column, such as "strongly agree", unless they are many.
         many_labels = len(head.labelled) == len(self.names) == head.width > 2
-        if even < EVEN or (self.delimiter == " " and not (head.numeric or self._quoted(self.position) or many_labels)):
+        if even < MIN_EVEN_SHARE or (
+            self.delimiter == " " and not (head.numeric or self._quoted(self.position) or many_labels)
+        ):
             return None
-        return Merit(self.named and len(self.names) >= len(head.used), len(head.numeric) / max(len(head.used), 1), even)
+        return DelimiterScore(
+            self.named and len(self.names) >= len(head.used), len(head.numeric) / max(len(head.used), 1), even
+        )
 
 
 def dialect_of(path: Path, lines: list[str], options: ReadOptions, assume: Callable[[str], None]) -> Dialect:
-    """`lines` are the first ones after those that `skip` counts."""
-    start, delimiter = options.skip or 0, {r"\t": "\t"}.get(options.delimiter or "", options.delimiter)
+    """Work out the delimiter and the header's position from `lines`, the first lines after the skipped ones."""
+    start = options.skip or 0
+    delimiter = "\t" if options.delimiter == r"\t" else options.delimiter
     if lines and (stated := _SEP_LINE.fullmatch(lines[0])):
         assume(f"the first line gives the delimiter as {stated[1]!r}")
-        lines, start, delimiter = lines[1:], start + 1, delimiter or stated[1]
+        lines, start = lines[1:], start + 1
+        delimiter = delimiter or stated[1]
     if delimiter and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
         raise ValueError(f"The delimiter must be one character, and no quotation mark; got {delimiter!r}.")
     dialect = Dialect(lines, start, delimiter, options) if delimiter else _likeliest(path, lines, start, options)
@@ -163,8 +173,8 @@ def _likeliest(path: Path, lines: list[str], start: int, options: ReadOptions) -
         # In a file of one column, a writer need not quote 1,5 or 1 234.
         present = [each for each in present if any(each in line for line in set(filled) - set(numbers))]
     found = [Dialect(lines, start, each, options) for each in present]
-    merits = [each.merit for each in found if each.merit]
-    best = [each for each in found if each.merit and each.merit == max(merits)]
+    scores = [each.score for each in found if each.score]
+    best = [each for each in found if each.score and each.score == max(scores)]
     best = [each for each in best if each.delimiter != " "] or best
     if not best:  # the table has one column, or a fault that the parser will name
         header = next((line for line in unquoted.split("\n") if line.strip()), "")

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 SUFFIXES = (".parquet", ".pq", ".csv", ".tsv", ".gz", ".bz2", ".xz", ".npy")
@@ -12,7 +11,7 @@ _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def table_files(folder: Path) -> list[Path]:
-    """In the order of their names. Those that begin with a dot or an underscore are a writer's own notes."""
+    """The folder's data files, sorted by name. Names that begin with a dot or an underscore are metadata."""
     entries = sorted(folder.rglob("*"), key=_natural)
     above = [parent / name for parent in folder.resolve().parents for name in _LOGS]
     for log in [*entries, *above]:
@@ -34,8 +33,8 @@ def _hidden(path: Path) -> bool:
     return any(part[0] == "." or (part[0] == "_" and "=" not in part) for part in path.parts)
 
 
-def _natural(path: Path) -> list[Any]:
-    """So that part 2 comes before part 10."""
+def _natural(path: Path) -> list[int | str]:
+    """A sort key under which part 2 comes before part 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
 
 

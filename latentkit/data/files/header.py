@@ -10,11 +10,11 @@ from latentkit.data.files.numerals import is_number
 Row = Sequence[str]  # its cells, without spaces around them
 
 MOST_TITLE_ROWS = 50  # not counting comments and blank rows
-MOST_COLUMNS, MOST_CELLS = 64, 15  # that are looked at for numbers
+MOST_COLUMNS, MOST_CELLS = 64, 15  # how many columns, and cells of each, are examined for numbers
 
 
 def is_comment(row: Row) -> bool:
-    """A spreadsheet's errors, such as #N/A and #DIV/0!, are not."""
+    """Whether the row begins with # or //. A spreadsheet's errors, such as #N/A and #DIV/0!, are not comments."""
     return bool(row) and row[0].startswith(("#", "//")) and not re.match(r"#N/A|#[A-Z/0]+[!?]", row[0])
 
 
@@ -27,7 +27,10 @@ def are_years(cells: Row) -> bool:
 
 
 class Head:
-    """The first rows of a file. The later half of them is taken to show what a row of the table is like."""
+    """The first rows of a file. The later half of them is taken to show what a row of the table is like.
+
+    `used`, `numeric` and `labelled` list the columns that hold any values, mostly numbers, and recurring labels.
+    """
 
     def __init__(self, rows: Sequence[Row], missing: Collection[str]) -> None:
         self.rows, self.missing = rows, set(missing)
@@ -43,7 +46,7 @@ class Head:
         self.labelled = [j for j in self.used if 2 * len(set(self.columns[j])) <= len(self.columns[j])]
 
     def header_position(self, named: bool = True) -> int:
-        """Of the header, or with `named` False of the first row. Nothing that may be data is passed over."""
+        """The position of the header, or of the first row if `named` is False. No row that may be data is skipped."""
         filled = [i for i, row in enumerate(self.rows) if any(row)]
         first_data = next((i for i in filled if self.is_data(i)), len(self.rows))
         above = [i for i in filled if i < first_data]
@@ -96,11 +99,14 @@ class Head:
         return i > 0 and not any(self.rows[i - 1]) and not spaced and len(set(names)) == len(names)
 
     def _is_commented_header(self, row: Row) -> bool:
-        """NumPy writes the names as the last comment. If spaces separate them, the # is a cell of its own."""
+        """Whether a comment holds the names, as NumPy writes them. Between spaces, the # is a cell of its own."""
         return is_comment(row) and (self._spans(row) or (row[0] == "#" and self._spans(row[1:])))
 
     def _is_title(self, i: int, first_data: int, named: bool) -> bool:
-        """For a table with no row of names. A title is a single cell or, if a blank row comes after it, a few."""
+        """Whether row `i` is a title, in a table with no header.
+
+        A title is a single cell, or a few cells if a blank row comes after it.
+        """
         row = self.rows[i]
         if not self.numeric or _mostly_numbers(row):
             return False
@@ -108,7 +114,7 @@ class Head:
         return few or len(row) == 1 < len(self.used)
 
     def _among_numbers(self, row: Row) -> list[str]:
-        """Its cells in the columns of numbers, unless they are missing."""
+        """The row's cells in the numeric columns, except the missing ones."""
         return [row[j] for j in self._filled(row) if j in self.numeric]
 
     def _filled(self, row: Row) -> list[int]:
@@ -116,7 +122,7 @@ class Head:
 
     def _spans(self, row: Row) -> bool:
         """Whether a row has the table's width, but for empty cells at its end or the table's."""
-        needed = self.width - (not any(other[-1] for other in self.body))
+        needed = self.width if any(other[-1] for other in self.body) else self.width - 1
         return len(row) >= max(needed, 1) and not any(row[self.width :])
 
 

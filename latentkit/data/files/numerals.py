@@ -14,7 +14,10 @@ IN_BRACKETS = r"^\((.*)\)$"  # a negative amount of money
 
 
 def number_pattern(decimal: str, thousands: str | None = None) -> str:
-    """By default the thousands may be marked by the other mark, by spaces or by apostrophes, or in India's way."""
+    """A regular expression for a number with this decimal mark.
+
+    By default, thousands may be separated by the other mark, by spaces or by apostrophes, or in the Indian way.
+    """
     marks = [thousands] if thousands else [OTHER_MARK[decimal], " ", "'"]
     grouped = [rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+" for mark in marks]
     if "," in marks:
@@ -29,7 +32,7 @@ _TRANSLATION = str.maketrans(TYPESET)
 
 
 def decimal_marks(cell: str) -> set[str]:
-    """Those under which the cell is a number: none for a word, and both for 12 or 1,234."""
+    """The decimal marks under which the cell is a number: none for a word, and both for 12 or 1,234."""
     bare, n_signs = re.subn(SIGN_AT_AN_END, r"\1\2", cell.strip().translate(_TRANSLATION))
     bare = re.sub(IN_BRACKETS, r"-\1", bare) if n_signs else bare
     return {mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(bare)}
@@ -40,7 +43,10 @@ def is_number(cell: str) -> bool:
 
 
 def evidence(cells: Iterable[str]) -> set[str]:
-    """The decimal mark that the first clear number needs. Failing that, both if any has two values, as 1,234 has."""
+    """The decimal mark that the first unambiguous number needs.
+
+    Failing that, both marks if some cell is ambiguous, as 1,234 is, and otherwise none.
+    """
     found: set[str] = set()
     for cell in cells:
         marks = decimal_marks(cell) if "." in cell or "," in cell else set()

@@ -1,24 +1,25 @@
-"""The options for reading a file. Where one is None, the file itself is consulted."""
+"""The options for reading a file. One that is None is worked out from the file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from latentkit.checks import one_of, whole_number
+from latentkit._util.checks import one_of, whole_number
 
 MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "#N/A", "<NA>", "NULL", "null")
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`read_table` describes them."""
+    """The keywords of `read_table`, which describes each of them."""
 
     delimiter: str | None = None
     decimal: str | None = None
     thousands: str | None = None
-    missing: Any = ()
+    missing: Sequence[str | float] | str | float = ()
     encoding: str | None = None
     skip: int | None = None
     footer: int | None = None
@@ -26,7 +27,7 @@ class ReadOptions:
     header_rows: int | None = None
     quotes: bool | None = None
     sheet: str | None = None
-    text: Any = ()
+    text: Sequence[str] | str = ()
     keep_order: bool = False
 
     def __post_init__(self) -> None:
@@ -44,28 +45,30 @@ class ReadOptions:
 
     @property
     def decimal_mark(self) -> str | None:
-        """A point or a comma between thousands leaves only the other one."""
+        """The decimal mark that was given, or that `thousands` implies. It is None if neither settles it."""
         return self.decimal or {".": ",", ",": "."}.get(self.thousands or "")
 
     @property
     def n_header_rows(self) -> int:
-        return 0 if self.header is False else self.header_rows or 1
+        if self.header is False:
+            return 0
+        return self.header_rows or 1
 
     @cached_property
-    def further_marks(self) -> list[str]:
+    def extra_na_values(self) -> list[str]:
         return as_texts(self.missing)
 
     @cached_property
-    def marks(self) -> list[str]:
-        """All that stand for a missing value."""
-        return [*MISSING, *self.further_marks]
+    def na_values(self) -> list[str]:
+        """Every text that stands for a missing value: the defaults and the user's own."""
+        return [*MISSING, *self.extra_na_values]
 
     @cached_property
     def text_columns(self) -> set[str]:
-        """In lower case."""
+        """The names of the columns that stay text, in lower case."""
         return {name.casefold() for name in as_texts(self.text)}
 
 
 def as_texts(values: Any) -> list[str]:
-    """Of one value, of several, or of None."""
+    """A list of stripped strings, from one value, several values or None."""
     return [str(each).strip() for each in np.ravel(np.array(values, object)) if each is not None]

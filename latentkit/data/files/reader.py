@@ -12,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 
+from latentkit._util.typesetting import printable
 from latentkit.data.files import binary, delimited, folders, rows, sheets, statistical
 from latentkit.data.files.cells import as_text
 from latentkit.data.files.notation import Notation
@@ -19,9 +20,8 @@ from latentkit.data.files.options import ReadOptions
 from latentkit.data.files.totals import Totals
 from latentkit.data.notes import Notes
 from latentkit.data.tables import Frame
-from latentkit.typesetting import printable
 
-TYPED = (".npy", *binary.PARQUET, *binary.PICTURES, *statistical.STATISTICAL)  # they have no doubtful rows
+TYPED = (".npy", *binary.PARQUET, *binary.PICTURES, *statistical.STATISTICAL)  # no titles or totals
 UNREAD = (".xls", ".xlsb", ".ods", ".npz", ".zip", ".tif", ".tiff", ".rds", ".rdata", ".feather", ".json", ".jsonl")
 
 
@@ -42,26 +42,45 @@ def read_table(
     text: Sequence[str] | str = (),
     keep_order: bool = False,
 ) -> Frame:
-    """Read delimited text, an xlsx, Parquet, npy, Stata, SPSS or SAS file, a picture or a folder into a pandas table.
+    """Read a file, or a folder of files, into a pandas table.
 
-    How the file is written is worked out from the file, and one line on the logger "latentkit" says what was assumed.
-    Where that is ambiguous, an error names the option to give.
+    It reads delimited text (also compressed), xlsx, Parquet, npy, Stata, SPSS and SAS files, and pictures. How the
+    file is written is worked out from the file, and one line on the logger "latentkit" says what was assumed. Where
+    that is ambiguous, an error names the option to give.
 
     Args:
         path: a file, or a folder of files with the same columns.
-        delimiter: the character between fields. " " means any run of spaces.
-        decimal: the decimal mark, "." or ",".
-        thousands: the mark between thousands.
-        missing: further marks for a missing value, such as "?" or -999.
-        encoding: such as "cp1252".
-        skip: the lines above the header.
-        footer: the lines below the rows. With 0, rows that look like totals are kept.
-        header: whether the first line names the columns. It is needed only if that line looks like the others.
-        header_rows: the rows that the header takes, as in a survey's export. The first gives the names.
-        quotes: False if quotation marks are ordinary characters, and True if they surely enclose cells.
-        sheet: the one to read, of a workbook that has several.
-        text: columns that stay as they were written, such as ids like 007 or the label NA.
-        keep_order: take the rows as the steps of a sequence in the order given, whatever their dates say.
+        delimiter: the character between fields, where " " means any run of spaces. By default it is detected.
+        decimal: the decimal mark, "." or ",". By default it is detected.
+        thousands: the mark between thousands: ",", ".", " " or "'". By default it is detected.
+        missing: more markers for a missing value, such as "?" or -999. By default only an empty cell, NA, N/A, NaN,
+            NULL and the like are missing.
+        encoding: such as "cp1252". By default it is detected.
+        skip: the number of lines above the header. By default, titles and comments are detected and skipped.
+        footer: the number of lines to drop at the end. By default none is dropped, and a row that looks like a total
+            is an error. With 0, such rows are kept.
+        header: whether the first line names the columns. By default it does, and it is an error if it looks like data.
+        header_rows: the number of rows in the header, of which the first gives the names. By default it is 1, and a
+            header that seems to go on is an error.
+        quotes: False if quotation marks are ordinary characters, and True if they surely enclose cells. By default
+            they enclose cells, and one that seems to join rows is an error.
+        sheet: the name of the sheet to read. By default, the workbook's only sheet that is not empty.
+        text: the columns that stay as they were written, such as ids like 007 or the label NA. By default, none.
+        keep_order: take the rows as the steps of a sequence in the order given, whatever their dates say. By default
+            (False), dates that go backwards are an error when a model of sequences is fitted.
+
+    Returns:
+        A `pandas.DataFrame`, indexed from 0. A picture gives one row per pixel, with columns red, green and blue.
+
+    Raises:
+        FileNotFoundError: if `path` does not exist.
+        ValueError: if the file is damaged, empty or ambiguous, or an option does not apply to its format.
+
+    Example:
+        >>> with open("birds.csv", "w") as file:
+        ...     print("species;mass", "tit;18,5", "robin;?", "wren;9,5", sep="\\n", file=file)
+        >>> lk.read_table("birds.csv", decimal=",", missing="?")["mass"].tolist()
+        [18.5, nan, 9.5]
     """
     options = ReadOptions(**{name: value for name, value in locals().items() if name != "path"})
     files = table_files(Path(path), options)
@@ -83,14 +102,14 @@ def announce(path: str | os.PathLike[str], assumed: Sequence[str]) -> None:
 
 
 def table_files(path: Path, options: ReadOptions) -> list["TableFile"]:
-    """The file, or those of the folder."""
+    """A `TableFile` for the file, or one for each file of the folder. They share one `Notation`."""
     notation = Notation(options)
     if not path.is_dir():
         return [TableFile(path, notation)]
     paths = folders.table_files(path)
     partitions = pd.DataFrame(folders.partitions(path, paths), dtype="str")
     numbers = [name for name in partitions if name.casefold() not in options.text_columns]
-    partitions = Notation(ReadOptions(missing=options.missing)).tidied(partitions, numbers)
+    partitions = Notation(ReadOptions(missing=options.missing)).convert(partitions, numbers)
     return [
         TableFile(each, notation, {name: partitions[name].array[i : i + 1] for name in partitions})
         for i, each in enumerate(paths)
@@ -99,10 +118,14 @@ def table_files(path: Path, options: ReadOptions) -> list["TableFile"]:
 
 
 class TableFile:
-    """Its tables are indexed by the rows' positions in the file. `constants` are columns that its folder gives."""
+    """One file, read as tables that are indexed by the rows' positions in it.
+
+    `constants` are the columns that come from the names of its folders, such as year=2020.
+    """
 
     def __init__(self, path: Path, notation: Notation, constants: Mapping[str, Frame] | None = None) -> None:
-        self.path, self.kind, self.constants = path, path.suffix.lower(), constants or {}
+        self.path, self.kind = path, path.suffix.lower()
+        self.constants = constants or {}
         self.notation, self.options = notation, notation.options
         self._value_labels: dict[str, statistical.ValueLabels] = {}
         if not path.exists():
@@ -114,7 +137,8 @@ class TableFile:
         self._refuse_unused_options()
 
     def _refuse_unused_options(self) -> None:
-        options, typed, workbook = self.options, self.kind in TYPED, self.kind in sheets.SHEETS
+        options = self.options
+        typed, workbook = self.kind in TYPED, self.kind in sheets.SHEETS
         unused = {"sheet": options.sheet is not None and not workbook}
         if typed or workbook:
             unused |= {"delimiter": bool(options.delimiter), "quotes": options.quotes is not None}
@@ -123,21 +147,26 @@ class TableFile:
         if typed:
             unused |= {"skip": bool(options.skip), "footer": bool(options.footer)}
             unused |= {"header": options.header is not None, "header_rows": options.header_rows is not None}
-        for name in filter(unused.get, unused):
-            raise ValueError(f"The option {name} does not apply to {self.path}.")
+        refused = [name for name, is_unused in unused.items() if is_unused]
+        if refused:
+            raise ValueError(f"The option {refused[0]} does not apply to {self.path}.")
 
     def tables(self, cells: int | None = None, columns: Sequence[str] | None = None) -> Iterator[Frame]:
-        """With `cells`, a Parquet, npy or text file comes in tables of about that size. Only `columns` are needed."""
+        """Yield the file's checked tables.
+
+        With `cells`, a Parquet, npy or text file comes in tables of about that size. With `columns`, the other columns
+        may be left out.
+        """
         options, typed = self.options, self.kind in TYPED
         totals = None if typed or options.footer == 0 else Totals(self.path, options.footer or 0)
         parsed = itertools.chain(self._parsed(cells, columns, verbatim=False), [None])
         for number, (table, following) in enumerate(itertools.pairwise(parsed)):
-            table = self._tidied(table)
+            table = self._converted(table)
             table = table if typed else rows.without_blank_rows(table, following is None)
             if not (typed or table.empty or options.header is False):
                 rows.refuse_repeated_header(table, self.path)
                 if number == 0 and options.header is None:
-                    rows.refuse_doubtful_header(table, self.path, options.marks)
+                    rows.refuse_doubtful_header(table, self.path, options.na_values)
                 if number == 0 and options.header_rows is None:
                     rows.refuse_header_rows(table, self.path)
             if totals:
@@ -146,26 +175,26 @@ class TableFile:
                 **{name: cell.repeat(len(table)) for name, cell in self.constants.items() if name not in table}
             )
             codes = self._apply_value_labels(table)
-            Notes(options.further_marks, [], self.notation.faults, codes, options.keep_order).attach(table)
+            Notes(options.extra_na_values, [], self.notation.faults, codes, options.keep_order).attach(table)
             yield table
 
     def as_written(self) -> Frame:
         """All rows, with no cell interpreted."""
         return next(self._parsed(None, None, verbatim=True))
 
-    def _tidied(self, table: Frame) -> Frame:
+    def _converted(self, table: Frame) -> Frame:
         numbers = [name for name in table if name.casefold() not in self.options.text_columns]
         if self.kind in sheets.SHEETS:
             table[numbers] = table[numbers].infer_objects()
         for name in table.columns.difference(numbers):
-            table[name] = as_text(table[name], self.options.further_marks)
-        return self.notation.tidied(table, numbers)
+            table[name] = as_text(table[name], self.options.extra_na_values)
+        return self.notation.convert(table, numbers)
 
     def _apply_value_labels(self, table: Frame) -> dict[str, dict[str, float]]:
-        """Returns the numbers behind the labels."""
+        """Replace codes by their value labels, in place, and return the code of each label, by column."""
         found = {}
         for name, labels in self._value_labels.items():
-            table[name], codes = statistical.labelled(table[name], labels, self.options.further_marks)
+            table[name], codes = statistical.labelled(table[name], labels, self.options.extra_na_values)
             if codes is not None:
                 found[name.casefold()] = codes
                 self.notation.assume("value labels stand for their codes, in the columns where every value has one")

@@ -1,4 +1,4 @@
-"""Rows that are not data, or data that is not in a row: blank rows, and headers that are absent or go on."""
+"""Checks of a table's rows: blank rows, and headers that are absent, repeated or several rows long."""
 
 import itertools
 import math
@@ -12,14 +12,14 @@ from latentkit.data.files.header import are_years
 from latentkit.data.files.numerals import is_number
 from latentkit.data.tables import Frame
 
-FIRST_ROWS = 1000  # by which a column is judged
-MOST_COLUMNS = 64  # that are looked at
+FIRST_ROWS = 1000  # the rows by which a column is judged
+MOST_COLUMNS = 64  # the columns that are examined
 MOST_HEADER_ROWS = 5
-RARE = 1e-3  # the chance, under which a row of labels that no other row has is not taken for a respondent
+RARE = 1e-3  # a row whose new labels have less than this chance of arising is taken for part of the header
 
 
 def refuse_doubtful_header(table: Frame, path: Path, missing: Sequence[str]) -> None:
-    """Without a header, the first row would be lost."""
+    """Raise if the header looks like data. If the file has no header, its first row would otherwise be lost."""
     names = {name: re.sub(r"^Unnamed: \d+$|(?<=\D)\.\d+$", "", name) for name in table}
     if len(names) > 1 and not any(list(names.values())[1:]):
         raise ValueError(f"The header of {path} names only one of its {len(names)} columns. {LAYOUT}")
@@ -35,7 +35,9 @@ def refuse_doubtful_header(table: Frame, path: Path, missing: Sequence[str]) -> 
     repeated = len(names) > 1 and all(
         like[name] or cell in table[name][:FIRST_ROWS].array for name, cell in names.items()
     )
-    if all(like.values()) or (all(map(like.get, numeric)) if any(map(names.get, numeric)) else repeated):
+    numeric_columns_are_named = any(map(names.get, numeric))
+    looks_like_data = all(map(like.get, numeric)) if numeric_columns_are_named else repeated
+    if all(like.values()) or looks_like_data:
         raise ValueError(
             f"The first line of {path} has no column names. Say whether it is a header: --header or --no-header, "
             "or header= in Python."
@@ -50,7 +52,7 @@ def _numbered_columns(table: Frame) -> bool:
 
 
 def refuse_header_rows(table: Frame, path: Path) -> None:
-    """Below the names, an export may give the units, or the wording and the ids of a survey's questions."""
+    """Raise if the header seems to go on, as when an export gives units or a survey's questions below the names."""
     top = table.iloc[:FIRST_ROWS, :MOST_COLUMNS]
     text = [top[name].tolist() for name, dtype in top.dtypes.items() if dtype.kind == "O"]
     if not any(isinstance(cells[0], str) and cells[0] not in cells[MOST_HEADER_ROWS:] for cells in text):
@@ -60,7 +62,7 @@ def refuse_header_rows(table: Frame, path: Path) -> None:
     while count < min(MOST_HEADER_ROWS, len(top) - 2) and _is_header_row(count, columns):
         count += 1
     if count:
-        cell = next(column.cells[0] for column in columns if column.regular and column.is_stranger(0))
+        cell = next(column.cells[0] for column in columns if column.regular and column.is_new_text(0))
         raise ValueError(
             f"The header of {path} seems to go on for {count + 1} rows: below the names it has {cell!r}. Give "
             f"header_rows {count + 1} to take the names from the first of them, or skip to pass over a title. If "
@@ -69,7 +71,7 @@ def refuse_header_rows(table: Frame, path: Path) -> None:
 
 
 class _Column:
-    """One is regular if, below its first rows, it holds only numbers, or labels that mostly recur."""
+    """The top of a column. It is `regular` if, below its first rows, it holds only numbers or recurring labels."""
 
     def __init__(self, column: Frame) -> None:
         self.cells = [
@@ -78,12 +80,12 @@ class _Column:
         self.counts = Counter(self.cells)
         below = [cell for cell in self.cells[min(MOST_HEADER_ROWS, len(column) // 2) :] if cell is not None]
         self.numeric = bool(below) and (column.dtype.kind in "iuf" or all(map(is_number, set(below))))
-        # By Good and Turing, this is about the chance that one more row has a label of its own.
+        # The Good-Turing estimate of the chance that one more row has a new label.
         self.novelty = (1 + sum(self.counts[cell] == 1 for cell in below)) / (1 + len(below))
         self.regular = self.numeric or (self.novelty < 0.2 and len(set(below)) > 1)
 
-    def is_stranger(self, row: int) -> bool:
-        """Whether that cell is text which the rows below a header do not have."""
+    def is_new_text(self, row: int) -> bool:
+        """Whether the cell in that row is text that does not occur below the first few rows."""
         cell = self.cells[row]
         if cell is None or is_number(cell) or re.fullmatch(r"\W*|#.*[!?]", cell):  # as ? and #DIV/0! are no names
             return False
@@ -92,18 +94,18 @@ class _Column:
 
 def _is_header_row(row: int, columns: list[_Column]) -> bool:
     filled = [column for column in columns if column.regular and column.cells[row] is not None]
-    strangers = [column for column in filled if column.is_stranger(row)]
-    if not strangers or len(strangers) < 0.8 * len(filled):
+    with_new_text = [column for column in filled if column.is_new_text(row)]
+    if not with_new_text or len(with_new_text) < 0.8 * len(filled):
         return False
-    numeric = any(column.numeric for column in strangers)
+    numeric = any(column.numeric for column in with_new_text)
     # A gap in a column that every other row fills, such as the respondent's id, is as unusual as a new label.
     gaps = [1 / len(column.cells) for column in columns if column.cells[row] is None and column.counts[None] == 1]
-    chances = [column.novelty for column in strangers] + gaps[:1]
+    chances = [column.novelty for column in with_new_text] + gaps[:1]
     return numeric or (len(chances) > 1 and math.prod(chances) < RARE)
 
 
 def refuse_repeated_header(table: Frame, path: Path) -> None:
-    """Files that were joined with their headers would give a column of labels one label more."""
+    """Raise if a row repeats the header, as in files that were joined. It would pass for one more label."""
     if table.shape[1] > 1 and all(dtype.kind == "O" for dtype in table.dtypes):
         named = [name for name in table if not name.startswith("Unnamed: ")]
         rows = table
@@ -114,7 +116,10 @@ def refuse_repeated_header(table: Frame, path: Path) -> None:
 
 
 def without_blank_rows(table: Frame, last: bool) -> Frame:
-    """An empty row could be a missing step. It is not if it comes last, or if every other row has a name or a time."""
+    """Drop the empty rows that cannot be missing steps of a sequence.
+
+    Those are the ones at the end of the `last` table, or all of them if each other row has a name or a time.
+    """
     floats_last = sorted(table.dtypes.items(), key=lambda pair: pair[1].kind == "f")
     if not all(table[name].hasnans for name, _ in floats_last):
         return table

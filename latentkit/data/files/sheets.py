@@ -4,13 +4,13 @@ import contextlib
 import itertools
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from latentkit.checks import counted, listed, one_of
+from latentkit._util.checks import counted, listed, one_of
 from latentkit.data.files.binary import opening
 from latentkit.data.files.dialect import HEAD_LINES
 from latentkit.data.files.header import Head
@@ -29,12 +29,14 @@ def sheet(path: Path, options: ReadOptions, assume: Callable[[str], None]) -> Fr
         found = _sheets(path, options.sheet, values=True)
         tables = {title: _of_cells(rows).iloc[options.skip or 0 :] for title, (rows, _) in found.items()}
         tables = {title: table.dropna(axis=1, how="all") for title, table in tables.items()}
-        if len(filled := [title for title, table in tables.items() if not table.empty]) != 1:
+        filled = [title for title, table in tables.items() if not table.empty]
+        if len(filled) != 1:
             raise ValueError(
                 f"it has the sheets {listed(map(repr, filled))}. Give sheet." if filled else "it has no rows."
             )
         (title,) = filled
-        table, (rows, xml) = tables[title], found[title]
+        table = tables[title]
+        rows, xml = found[title]
         table = table.loc[_first_row(table, options, assume) : table.last_valid_index()]
         table = table.iloc[: max(len(table) - (options.footer or 0), 0)]
         names = table.iloc[0].fillna("") if len(table) else table.columns
@@ -48,7 +50,7 @@ def sheet(path: Path, options: ReadOptions, assume: Callable[[str], None]) -> Fr
 
 
 def _sheets(path: Path, name: str | None, values: bool) -> dict[str, tuple[list[Any], bytes]]:
-    """The rows of cells of each, and its XML."""
+    """For each sheet, or only the named one, its rows of cells and its XML."""
     import openpyxl
 
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=values)) as book:
@@ -62,7 +64,7 @@ def _sheets(path: Path, name: str | None, values: bool) -> dict[str, tuple[list[
 
 
 def _of_cells(rows: list[Any]) -> Frame:
-    """Its index and its columns are positions in the sheet, from 0."""
+    """A table of the cells' values, whose index and columns are positions in the sheet, counted from 0."""
     values = [[None if cell.value == "" else cell.value for cell in row] for row in rows]
     return pd.DataFrame(list(itertools.zip_longest(*values)), dtype=object).T
 
@@ -72,14 +74,17 @@ def _first_row(table: Frame, options: ReadOptions, assume: Callable[[str], None]
     if options.skip is not None:
         return first
     top = table.loc[first : table.last_valid_index()].iloc[:HEAD_LINES].to_numpy().tolist()
-    head = Head([["" if cell is None else str(cell).strip() for cell in row] for row in top], options.marks)
+    head = Head([["" if cell is None else str(cell).strip() for cell in row] for row in top], options.na_values)
     if position := head.header_position(options.header is not False):
         assume(f"the table begins after {counted(first + position, 'row')} of titles or comments")
     return first + position
 
 
-def _refuse_uncalculated(path: Path, title: str, values: list[Any], rows: Any) -> None:
-    """A program that cannot calculate stores no value for a formula, or stores 0 and asks Excel to recalculate."""
+def _refuse_uncalculated(path: Path, title: str, values: list[Any], rows: Iterable[int]) -> None:
+    """Raise for a formula that was never calculated.
+
+    A program that cannot calculate stores no value for it, or stores 0 and asks Excel to recalculate.
+    """
     formulas = _sheets(path, title, values=False)[title][0]
     with zipfile.ZipFile(path) as archive:
         flagged = any(_RECALCULATE.search(archive.read(name)) for name in archive.namelist() if "workbook.xml" in name)
@@ -94,7 +99,7 @@ def _refuse_uncalculated(path: Path, title: str, values: list[Any], rows: Any) -
 
 
 def _fill_merged(body: Frame, merged: str, assume: Callable[[str], None]) -> None:
-    """Only the first of some merged cells holds their value."""
+    """Copy the value of a merged range into each of its rows. The file stores it only in the first cell."""
     from openpyxl.utils import range_boundaries
 
     left, top, right, bottom = ((bound or 1) - 1 for bound in range_boundaries(merged))

@@ -49,7 +49,7 @@ def _spss_or_sas(path: Path, encoding: str | None) -> tuple[Frame, dict[str, Val
 def labelled(column: Frame, labels: ValueLabels, missing: list[str]) -> tuple[Frame, dict[str, float] | None]:
     """The column as labels, with the number behind each, if every value has a label of its own; else as it is.
 
-    A value whose label is among the `missing` marks is missing.
+    A value whose label is listed in `missing` becomes missing.
     """
     column = column.mask(column.isin([code for code, label in labels.items() if label.strip() in missing]))
     codes = sorted(column.dropna().unique().tolist())

@@ -1,7 +1,7 @@
-"""Rows of totals, subtotals and means, which would pass for far outliers.
+"""Detecting rows of totals, subtotals and means, which would pass for far outliers.
 
-They are told by their values. A row is a total if it equals the sum of the rows between it and an end of the table, and
-chance is too unlikely to have done that. Each further subtotal, counted from the one before, adds to the evidence.
+They are recognised by their values. A row is a total if it equals the sum of the rows between it and an end of the
+table, and that is too unlikely to be chance. Each further subtotal, counted from the one before, adds evidence.
 """
 
 import itertools
@@ -14,17 +14,18 @@ import numpy as np
 
 from latentkit.data.tables import Frame
 
-LAST_ROWS = 6  # in which to look for means, and for the word "total"
-END_ROWS, MOST_FAR_ROWS, MOST_COLUMNS = 1000, 100, 12  # that are looked at one by one; the other rows are summed
-LOOKED_AT = 100  # rows, to see how a column is rounded
-FAR = 20  # times a column's typical size
+LAST_ROWS = 6  # the rows at the end that are searched for means, and for the word "total"
+# The rows at each end and the far rows are examined one by one, in this many columns. The other rows are summed.
+END_ROWS, MOST_FAR_ROWS, MOST_COLUMNS = 1000, 100, 12
+ROUNDING_ROWS = 100  # the rows that are examined to see how a column is rounded
+FAR = 20  # a value is far if it is this many times its column's typical size
 MOST_SUBTOTALS, LEAST_FOR_A_MEAN = 4, 5
-UNLIKELY = 1e-5  # the chance under which a coincidence is not believed
-USUAL_PLACE = 1e-3  # what it counts for, that a far row stands at an end, or has a label unlike the others'
-PARTIAL = 300  # what it counts against a row, that some of its numbers are not sums
+UNLIKELY = 1e-5  # a coincidence with a smaller chance than this is not believed
+USUAL_PLACE = 1e-3  # multiplies the chance if a far row stands at an end, or has a label unlike the others'
+PARTIAL = 300  # multiplies the chance if some of the row's numbers are not sums
 # A sum of many like terms is several times the largest, so a last row that equals it is no chance outlier.
-DWARFS, EXCEEDS = 8, 1.5  # times the largest term: enough to be sure, and enough to count as far
-MOST_CANDIDATES = 20  # rows whose chance is worked out
+SURE_RATIO, FAR_RATIO = 8, 1.5  # of a sum to its largest term: enough to be sure, and enough to count as far
+MOST_CANDIDATES = 20  # the rows whose chance is computed
 _WORDS = re.compile(
     r"(?i)((grand |sub-?)?(totals?|totale|totaal)|sums?|summe|overall|(ins)?gesamt|итого|合计|合計|总计"
     r"|means?|averages?|mittelwert|durchschnitt|moyenne|promedio):?"
@@ -32,18 +33,18 @@ _WORDS = re.compile(
 
 
 class _Rows(NamedTuple):
-    """Rows by columns. A long stretch of ordinary rows is stood for by one that holds their sums."""
+    """A condensed table, rows by columns. One row that holds their sums replaces each long run of ordinary rows."""
 
     values: np.ndarray  # 0 where missing
-    counts: np.ndarray  # of the cells behind each value
-    positions: np.ndarray  # in the table, and -1 for a stretch
+    counts: np.ndarray  # the number of cells that were summed into each value
+    positions: np.ndarray  # each row's position in the table, or -1 for a summed run
 
     def take(self, rows: slice) -> "_Rows":
         return _Rows(*(each[rows] for each in self))
 
 
 class Totals:
-    """It is shown a file's tables in turn, and keeps little of each."""
+    """Looks for rows of totals in a file's tables, which are added in turn. It keeps only a summary of each."""
 
     def __init__(self, path: Path, footer: int) -> None:
         self.path, self.footer = path, footer
@@ -52,7 +53,7 @@ class Totals:
         self.n_rows = 0
 
     def add(self, table: Frame, last: bool) -> None:
-        """After the last table, raise if any row sums others up."""
+        """Take in the next table. After the last one, raise if any row holds the sums or the means of others."""
         if not self.n_rows:
             step = 1 + len(table) // END_ROWS
             numeric = (name for name, dtype in table.dtypes.items() if dtype.kind in "iuf")
@@ -69,9 +70,10 @@ class Totals:
         single = np.zeros(n, bool)
         single[: max(END_ROWS - self.n_rows, 0)] = True
         single[max(n - END_ROWS, 0) if last else n :] = True
-        for column in columns if n > END_ROWS else ():
-            limit = FAR * np.abs(np.nan_to_num(column[:: n // END_ROWS])).mean()
-            single[np.flatnonzero((column > limit) | (column < -limit))[:MOST_FAR_ROWS]] = True
+        if n > END_ROWS:
+            for column in columns:
+                limit = FAR * np.abs(np.nan_to_num(column[:: n // END_ROWS])).mean()
+                single[np.flatnonzero((column > limit) | (column < -limit))[:MOST_FAR_ROWS]] = True
         starts = np.flatnonzero(single | np.r_[True, single[:-1]])
         values, counts = np.empty((2, len(starts), len(columns)))
         for j, column in enumerate(columns):
@@ -82,7 +84,7 @@ class Totals:
         return _Rows(values, counts, np.where(single[starts], self.n_rows + starts, -1))
 
     def _summary_row(self, table: Frame) -> int | None:
-        """The position of one, if there is any."""
+        """The position of a row of totals or means, or None if there is none."""
         first = self.n_rows - len(table)
         ends = range(max(len(table) - LAST_ROWS, 0), len(table))
         text = [table[name] for name, dtype in table.dtypes.items() if dtype.kind == "O"]
@@ -93,13 +95,13 @@ class Totals:
             return None
         with np.errstate(all="ignore"):
             rows = _Rows(*map(np.concatenate, zip(*self.kept, strict=True)))
-            judge = _Chances(rows)
+            chances = _Chances(rows)
             # Subtotals may stand below or above their rows, and a grand total may stand before them all.
             for order in (slice(None), slice(None, None, -1), slice(1, None), slice(-2, None, -1)):
-                if (position := judge.first_sum(rows.take(order))) is not None:
+                if (position := chances.first_sum(rows.take(order))) is not None:
                     return position
             for row in ends:
-                chance = judge.of_means(rows, len(rows.values) - len(table) + row)
+                chance = chances.of_means(rows, len(rows.values) - len(table) + row)
                 if chance == 1:
                     continue
                 if _stands_out(table[-END_ROWS:], row - len(table)):
@@ -111,7 +113,8 @@ class Totals:
         return None
 
     def _message(self, position: int, table: Frame) -> str:
-        count, row = self.n_rows - position, position - (self.n_rows - len(table))
+        count = self.n_rows - position
+        row = position - (self.n_rows - len(table))
         labels = [repr(cell) for cell in table.iloc[row] if isinstance(cell, str)] if row >= 0 else []
         where = "The last row" if count == 1 else f"Row {position + 1}"
         remedy = f"Give footer {self.footer + count} to leave it out" if count <= LAST_ROWS else "Remove all such rows"
@@ -128,7 +131,7 @@ def _numbers(column: Frame, n: int) -> np.ndarray:
 
 
 def _is_summary_label(cell: str, column: Frame) -> bool:
-    """A word such as "mean" that recurs may be an ordinary label."""
+    """Whether a cell is a word such as "total". One that recurs may be an ordinary label, unless it says subtotal."""
     return bool(_WORDS.fullmatch(cell)) and (cell.lower().startswith("sub") or (column == cell).sum() == 1)
 
 
@@ -153,7 +156,7 @@ class _Chances:
             for values, counts in zip(rows.values.T, rows.counts.T, strict=True)
         ]
         self.centres = np.array([np.median(column) if len(column) else 0.0 for column in self.columns])
-        self.steps = _last_digits(rows.values[rows.positions >= 0][:LOOKED_AT]).min(axis=0)
+        self.steps = _last_digits(rows.values[rows.positions >= 0][:ROUNDING_ROWS]).min(axis=0)
         self.scales = np.array(
             [
                 np.abs(column - centre).sum() / max(len(column), 1)
@@ -176,13 +179,16 @@ class _Chances:
             own, row = self._likeliest_sum(rows)
             if own > 0.1:
                 return None
-            chance, first = chance * own, int(rows.positions[row]) if first is None else first
+            chance = chance * own
+            if first is None:
+                first = int(rows.positions[row])
             if chance < UNLIKELY:
                 return first
             rows = rows.take(slice(row + 1, None))
         return None
 
     def _likeliest_sum(self, rows: _Rows) -> tuple[float, int]:
+        """Find the row that most surely sums those above it. Return the chance of a coincidence, and the row."""
         values, counts, positions = rows
         sums = np.cumsum(values, axis=0) - values
         terms = counts * (values != 0)
@@ -197,19 +203,20 @@ class _Chances:
             if not columns:
                 break
             largest = np.abs(values[:row][positions[:row] >= 0]).max(axis=0, initial=0)
-            ratios, at_the_end = (np.abs(values[row]) / largest)[columns], row >= len(values) - LAST_ROWS
-            if at_the_end and ratios.max() > DWARFS:
+            ratios = (np.abs(values[row]) / largest)[columns]
+            at_the_end = row >= len(values) - LAST_ROWS
+            if at_the_end and ratios.max() > SURE_RATIO:
                 return 0.0, row
             chance = math.prod(self.of_cell(j, values[row, j], tolerances[row, j]) for j in _unrelated(values, columns))
             # Any of the columns might have agreed, and any of the rows.
             n_others = np.count_nonzero(~equal[row] & (values[row] != 0) & (self.scales > 0))
             chance *= math.comb(len(columns) + n_others, n_others) * (PARTIAL if n_others else 1)
-            usual = at_the_end and not n_others and ratios.min() > EXCEEDS and terms[row, columns].min() > 2
+            usual = at_the_end and not n_others and ratios.min() > FAR_RATIO and terms[row, columns].min() > 2
             best = min(best, (chance * (USUAL_PLACE if usual else row), row))
         return best
 
     def of_means(self, rows: _Rows, row: int) -> float:
-        """That each number of the row is the mean of those above by coincidence; 1 if it is not."""
+        """The chance that each number of the row equals the mean of those above by coincidence; 1 if it does not."""
         if row < LEAST_FOR_A_MEAN:
             return 1.0
         values, columns = rows.values[row], np.flatnonzero(rows.counts[row]).tolist()
@@ -221,12 +228,12 @@ class _Chances:
 
 
 def _is_rounded(values: np.ndarray) -> bool:
-    """To fewer digits than a program would write, but not to whole numbers, as the centre of a design is."""
+    """Whether the values have fewer digits than a program writes, but are not whole, as a design's centre is."""
     return bool(1e-9 < _last_digits(values).min() < 0.1)
 
 
 def _unrelated(values: np.ndarray, columns: list[int]) -> list[int]:
-    """Without those that are a multiple of an earlier one, as a tax is of a price. They add no evidence."""
+    """The columns that are not a multiple of an earlier one. A multiple, such as a price's tax, adds no evidence."""
     shares = values[:, columns] / np.abs(values[:, columns]).sum(axis=0)
     same = (np.isclose(shares[:, :i], shares[:, i, None], rtol=0.01, atol=0).all(axis=0) for i in range(len(columns)))
     return [j for j, repeats in zip(columns, same, strict=True) if not repeats.any()]

@@ -6,9 +6,9 @@ tied values. Thinness alone proves nothing: a tight group far from the others is
 
 import numpy as np
 
-from latentkit.checks import listed
+from latentkit._util.checks import listed
+from latentkit.core.records import Collapse
 from latentkit.data.summary import Summary
-from latentkit.engine.contract import Collapse
 from latentkit.families.gaussian.forms import GaussianParams, diagonal
 
 
@@ -18,17 +18,15 @@ def relative_floor(epsilon: float) -> float:
 
 
 def find(
-    params: GaussianParams, covariances: np.ndarray, mass: np.ndarray, least: int, gaps: np.ndarray, summary: Summary
+    params: GaussianParams, covariances: np.ndarray, mass: np.ndarray, min_rows: int, gaps: np.ndarray, summary: Summary
 ) -> Collapse | None:
-    """The first collapsed component. `least` is the rows that one needs, and `gaps` the steps in which data comes."""
+    """The first collapsed component. Each needs `min_rows` rows, and `gaps` is the resolution of each column."""
     means, whiteners = params
     d = means.shape[1]
-    if (mass < least - 0.1).any():
+    if (mass < min_rows - 0.1).any():
         k = int(mass.argmin())
-        return Collapse(
-            k,
-            f"holds {mass[k]:.1f} rows, near ({listed((f'{v:.4g}' for v in means[k]), 4)}), and needs at least {least}",
-        )
+        near = listed((f"{v:.4g}" for v in means[k]), 4)
+        return Collapse(k, f"holds {mass[k]:.1f} rows, near ({near}), and needs at least {min_rows}")
 
     shares = mass / mass.sum()
     variances = diagonal(covariances)
@@ -39,7 +37,8 @@ def find(
             return Collapse(k, f"sits on tied values: {shares[k]:.0%} of the rows are exactly on it", decisive=True)
 
     resolution = 4 * relative_floor(summary.epsilon) * diagonal(covariances) + (summary.epsilon * means) ** 2
-    for k in _thinner(whiteners, resolution):
+    if thin := _thinner(whiteners, resolution):
+        k = thin[0]
         columns = summary.names(_columns(_thinnest(whiteners[k], resolution[k]), resolution[k]))
         return Collapse(k, f"has no spread in {columns}: its rows are tied or linearly dependent there")
 
@@ -70,11 +69,11 @@ def find_in_columns(
     means: np.ndarray, spreads: np.ndarray, tied: np.ndarray, mass: np.ndarray, summary: Summary
 ) -> Collapse | None:
     """The same rules for another family of independent columns. `tied` marks spreads at that family's floor."""
-    found = find(
-        GaussianParams(means, 1 / spreads), spreads**2, mass, min(means.shape[1] + 1, 3), summary.gaps, summary
-    )
-    for k in np.flatnonzero(tied.any(axis=1)).tolist():
-        return found or Collapse(k, f"has no spread to speak of in {summary.names(np.flatnonzero(tied[k]))}")
+    min_rows = min(means.shape[1] + 1, 3)
+    found = find(GaussianParams(means, 1 / spreads), spreads**2, mass, min_rows, summary.gaps, summary)
+    if found is None and tied.any():
+        k = int(tied.any(axis=1).argmax())
+        return Collapse(k, f"has no spread to speak of in {summary.names(np.flatnonzero(tied[k]))}")
     return found
 
 
@@ -88,12 +87,13 @@ def _thinner(whiteners: np.ndarray, variances: np.ndarray) -> list[int]:
 
 
 def _thinnest(whitener: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """The combination of columns in which the component is thinnest beside that noise."""
+    """The combination of columns in which the component is thinnest, relative to noise with these variances."""
     if whitener.ndim == 1:
         return (np.arange(len(whitener)) == (whitener**2 * variances).argmax()).astype(float)
     return np.linalg.svd(whitener * np.sqrt(variances))[2][0] / np.sqrt(variances)
 
 
 def _columns(direction: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    parts = np.abs(direction) * np.sqrt(variances)
-    return np.flatnonzero(parts > 0.05 * parts.max())
+    """The columns that contribute noticeably to a direction."""
+    contributions = np.abs(direction) * np.sqrt(variances)
+    return np.flatnonzero(contributions > 0.05 * contributions.max())

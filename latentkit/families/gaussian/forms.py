@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from latentkit.engine.numerics import matmul, take
+from latentkit.core.numerics import AnyArray, matmul, take
+from latentkit.core.parameters import Stats
 
 # An expanded quadratic loses epsilon R^2 for a component R standard deviations from the origin. These limits on R^2
 # keep the log density within about 1e-10 in float64 and 1e-3 in float32.
@@ -21,31 +22,31 @@ FARTHEST = {np.dtype(np.float64): 1e6, np.dtype(np.float32): 5e3}
 
 
 class GaussianParams(NamedTuple):
-    means: Any  # k x d
-    whiteners: Any  # k x d x d, or k x d when axis-aligned
+    means: AnyArray  # k x d
+    whiteners: AnyArray  # k x d x d, or k x d when axis-aligned
 
 
-class Moments(NamedTuple):
+class MomentSums(NamedTuple):
     """Sums of r, r (x - origin) and r (x - origin)(x - origin)'; only the last one's diagonal when axis-aligned."""
 
-    origin: Any
-    mass: Any
-    first: Any
-    second: Any
+    origin: AnyArray
+    mass: AnyArray
+    first: AnyArray
+    second: AnyArray
 
 
 class Form(Protocol):
     def __init__(self, params: GaussianParams, dtype: Any) -> None: ...
     def log_prob(self, x: Float[Array, "n d"]) -> Float[Array, "k n"]: ...
-    def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> Any: ...
-    def moments(self, stats: Any) -> Moments: ...
+    def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> Stats: ...
+    def moments(self, stats: Stats) -> MomentSums: ...
 
 
-def diagonal(matrices: Any) -> Any:
-    """k x d from k x d x d. Values that are diagonals already pass through."""
-    return (
-        matrices if matrices.ndim == 2 else (matrices * np.eye(matrices.shape[-1], dtype=matrices.dtype)[None]).sum(2)
-    )
+def diagonal(matrices: AnyArray) -> AnyArray:
+    """The diagonals (k x d) of matrices (k x d x d). Values that are diagonals already pass through."""
+    if matrices.ndim == 2:
+        return matrices
+    return (matrices * np.eye(matrices.shape[-1], dtype=matrices.dtype)[None]).sum(2)
 
 
 def inverted(triangles: np.ndarray) -> np.ndarray:
@@ -53,7 +54,7 @@ def inverted(triangles: np.ndarray) -> np.ndarray:
     return np.linalg.inv(triangles.mT).mT
 
 
-def precision_diagonal(whiteners: Any) -> Any:
+def precision_diagonal(whiteners: AnyArray) -> AnyArray:
     return whiteners**2 if whiteners.ndim == 2 else (whiteners**2).sum(axis=1)
 
 
@@ -69,12 +70,12 @@ class Centred:
         means, whiteners = params
         self.aligned = whiteners.ndim == 2
         self.params, self.dtype = params, dtype
-        # The mean to the data's precision, and what that leaves over.
+        # The mean rounded to the data's dtype, and the whitened error of that rounding.
         self.origin = means.astype(dtype)
         self.leftover = self._whiten(whiteners, (means - self.origin)[:, :, None]).astype(dtype)
         self.constant = log_constant(params)
 
-    def _whiten(self, whiteners: Any, offsets: Float[Array, "k d n"]) -> Float[Array, "k d n"]:
+    def _whiten(self, whiteners: AnyArray, offsets: Float[Array, "k d n"]) -> Float[Array, "k d n"]:
         return whiteners[:, :, None] * offsets if self.aligned else matmul(whiteners, offsets)
 
     def _offsets(self, x: Float[Array, "n d"]) -> Float[Array, "k d n"]:
@@ -90,8 +91,8 @@ class Centred:
         second = (weighted * offsets).sum(axis=2) if self.aligned else matmul(weighted, offsets.mT)
         return resp.sum(axis=1), weighted.sum(axis=2), second
 
-    def moments(self, stats: Any) -> Moments:
-        return Moments(self.origin, *stats)
+    def moments(self, stats: Stats) -> MomentSums:
+        return MomentSums(self.origin, *stats)
 
 
 class Banded(Centred):
@@ -107,20 +108,20 @@ class Banded(Centred):
         parts = (matmul(whiteners[:, a:b, :b], offsets[:, :b]) - self.leftover[:, a:b] for a, b in self.bands)
         return self.constant.astype(self.dtype)[:, None] - sum((white**2).sum(axis=1) for white in parts) / 2
 
-    def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> tuple[Array, Array, Any]:
+    def statistics(self, x: Float[Array, "n d"], resp: Float[Array, "k n"]) -> tuple[Array, Array, Stats]:
         offsets = self._offsets(x)
         second = [matmul(offsets[:, :b], (offsets[:, a:b] * resp[:, None]).mT) for a, b in self.bands]
         return resp.sum(axis=1), (offsets * resp[:, None]).sum(axis=2), second
 
-    def moments(self, stats: Any) -> Moments:
+    def moments(self, stats: Stats) -> MomentSums:
         mass, first, bands = stats
         d = first.shape[1]
         upper = jnp.concatenate([jnp.pad(band, ((0, 0), (0, d - band.shape[1]), (0, 0))) for band in bands], axis=2)
-        return Moments(self.origin, mass, first, jnp.where(np.tri(d, dtype=bool)[None], upper.mT, upper))
+        return MomentSums(self.origin, mass, first, jnp.where(np.tri(d, dtype=bool)[None], upper.mT, upper))
 
 
 class Expanded(ABC):
-    """Two matrix products a block, on the features z and z_i z_j of z = x - origin.
+    """Two matrix products per block, on the features z and z_i z_j of z = x - origin.
 
     Log densities are natural parameters times features, and statistics are responsibilities times features. When a
     component lies too far from the common origin, both are computed in the centred form instead.
@@ -128,7 +129,8 @@ class Expanded(ABC):
 
     def __init__(self, params: GaussianParams, dtype: Any) -> None:
         means, self.whiteners = params
-        self.centred, self.dtype, self.d = Centred(params, dtype), dtype, means.shape[1]
+        self.centred = Centred(params, dtype)
+        self.dtype, self.d = dtype, means.shape[1]
         precisions = precision_diagonal(self.whiteners)
         self.origin = ((precisions * means).sum(axis=0) / precisions.sum(axis=0)).astype(dtype)
         self.offsets = means - self.origin[None]
@@ -138,7 +140,7 @@ class Expanded(ABC):
 
     @abstractmethod
     def _features(self, z: Float[Array, "n d"]) -> Array:
-        """In whichever orientation makes the two products fastest."""
+        """The features, in whichever orientation makes the two products fastest."""
 
     @abstractmethod
     def _natural(self) -> tuple[Float[Array, "k d"], Float[Array, "k q"]]:
@@ -158,7 +160,8 @@ class Expanded(ABC):
     def _unpack(self, sums: Array) -> tuple[Array, Array]: ...
 
     def log_prob(self, x: Float[Array, "n d"]) -> Float[Array, "k n"]:
-        (linear, quadratic), features = self._natural(), self._features(x - self.origin[None])
+        linear, quadratic = self._natural()
+        features = self._features(x - self.origin[None])
         natural = jnp.concatenate([linear, quadratic], axis=1)
         constant = self.centred.constant - (linear * self.offsets).sum(axis=1) / 2
         rounded = natural.astype(self.dtype)
@@ -176,9 +179,9 @@ class Expanded(ABC):
             self.safe, lambda: self._sum(resp, features), lambda: self._pack(*self.centred.statistics(x, resp)[1:])
         )
 
-    def moments(self, stats: Any) -> Moments:
+    def moments(self, stats: Stats) -> MomentSums:
         mass, sums = stats
-        return Moments(jnp.where(self.safe, self.origin[None], self.centred.origin), mass, *self._unpack(sums))
+        return MomentSums(jnp.where(self.safe, self.origin[None], self.centred.origin), mass, *self._unpack(sums))
 
 
 class ExpandedDiagonal(Expanded):
@@ -205,14 +208,14 @@ class ExpandedFull(Expanded):
     """The quadratic features are the upper triangle of z z', which halves the work."""
 
     def _features(self, z: Float[Array, "n d"]) -> Float[Array, "f n"]:
-        (i, j), rows = np.triu_indices(self.d), jnp.concatenate([z.T, jnp.ones((1, len(z)), z.dtype)])
+        i, j = np.triu_indices(self.d)
+        rows = jnp.concatenate([z.T, jnp.ones((1, len(z)), z.dtype)])
         return take(rows, np.r_[: self.d, i]) * take(rows, np.r_[np.full(self.d, self.d), j])
 
     def _natural(self) -> tuple[Array, Array]:
         precision = matmul(self.whiteners.mT, self.whiteners)
-        return (precision * self.offsets[:, None]).sum(axis=2), self._upper(
-            precision * (np.eye(self.d)[None] / 2 - 1)
-        ).T
+        linear = (precision * self.offsets[:, None]).sum(axis=2)
+        return linear, self._upper(precision * (np.eye(self.d)[None] / 2 - 1)).T
 
     def _upper(self, matrices: Float[Array, "k d d"]) -> Float[Array, "q k"]:
         i, j = np.triu_indices(self.d)
@@ -228,7 +231,8 @@ class ExpandedFull(Expanded):
         return jnp.concatenate([first.T, self._upper(second)])
 
     def _unpack(self, sums: Array) -> tuple[Array, Array]:
-        (i, j), position = np.triu_indices(self.d), np.empty((self.d, self.d), int)
+        i, j = np.triu_indices(self.d)
+        position = np.empty((self.d, self.d), int)
         position[i, j] = position[j, i] = self.d + np.arange(len(i))
         return sums[: self.d].T, take(sums, position.ravel()).T.reshape(-1, self.d, self.d)
 
@@ -258,17 +262,20 @@ class Tied:
         residuals = (x.T - origins[:, :1]) - matmul(origins - origins[:, :1], shares)
         return matmul(resp, shares.T), matmul(resp, residuals.T), matmul(residuals * weights, residuals.T)
 
-    def moments(self, stats: Any) -> Moments:
+    def moments(self, stats: Stats) -> MomentSums:
         overlap, first, pooled = stats
         origins = self.centred.origin.astype(overlap.dtype)
-        mass, apart = overlap.sum(axis=1), origins[None] - origins[:, None]
-        first = first + (overlap[:, :, None] * apart).sum(axis=1)
-        pairs = apart.reshape(-1, origins.shape[1])
+        mass = overlap.sum(axis=1)
+        differences = origins[None] - origins[:, None]
+        first = first + (overlap[:, :, None] * differences).sum(axis=1)
+        pairs = differences.reshape(-1, origins.shape[1])
         pooled = pooled + matmul(pairs.T * overlap.reshape(1, -1), pairs) / 2
         # Only the pooled scatter matters, so each component is given its share of it.
         shifts = first / jnp.where(mass > 0, mass, 1)[:, None]
         scatter = (pooled - matmul(first.T, shifts)) / mass.sum()
-        return Moments(origins, mass, first, mass[:, None, None] * scatter[None] + first[:, :, None] * shifts[:, None])
+        return MomentSums(
+            origins, mass, first, mass[:, None, None] * scatter[None] + first[:, :, None] * shifts[:, None]
+        )
 
 
 def general(params: GaussianParams, dtype: Any) -> Form:
@@ -278,4 +285,6 @@ def general(params: GaussianParams, dtype: Any) -> Form:
         return ExpandedDiagonal(params, dtype)
     if d > 256:
         return Banded(params, dtype)
-    return (Centred if d > min(12 * k, 128) else ExpandedFull)(params, dtype)
+    if d > min(12 * k, 128):
+        return Centred(params, dtype)
+    return ExpandedFull(params, dtype)

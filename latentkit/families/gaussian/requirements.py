@@ -34,27 +34,31 @@ def check_variation(family: str, summary: Summary) -> None:
     if summary.n_rows < 2:
         raise ValueError(f"A {family} needs at least 2 rows to have a variance, got 1.")
     if len(constant := np.flatnonzero(summary.constant)):
+        verb, pronoun = ("is", "it") if len(constant) == 1 else ("are", "them")
         raise ValueError(
-            f"A {family} needs every column to vary, but {summary.names(constant)} "
-            f"{'is' if len(constant) == 1 else 'are'} constant. Leave {'it' if len(constant) == 1 else 'them'} out."
+            f"A {family} needs every column to vary, but {summary.names(constant)} {verb} constant. "
+            f"Leave {pronoun} out."
         )
 
 
 def check_scale(summary: Summary) -> None:
     dtype, spreads = summary.x.dtype, summary.spreads
-    if len(minute := np.flatnonzero(~summary.constant & (spreads < 1e6 * np.sqrt(np.finfo(dtype).tiny)))):
-        raise ValueError(f"The spread of {summary.names(minute)} is too small to square in {dtype}. Change the units.")
+    if len(too_small := np.flatnonzero(~summary.constant & (spreads < 1e6 * np.sqrt(np.finfo(dtype).tiny)))):
+        raise ValueError(
+            f"The spread of {summary.names(too_small)} is too small to square in {dtype}. Change the units."
+        )
 
 
 def variances(covariances: np.ndarray) -> np.ndarray:
     values = np.diagonal(covariances, axis1=1, axis2=2)
-    for k in np.flatnonzero((values <= 0).any(axis=1)):
+    if len(invalid := np.flatnonzero((values <= 0).any(axis=1))):
+        k = invalid[0]
         raise ValueError(f"The covariance of component {k} is not positive definite: it has a variance of 0 or less.")
     return values
 
 
 def roots(covariances: np.ndarray) -> np.ndarray:
-    """Cholesky factors."""
+    """The Cholesky factors of covariances, which are checked to be symmetric and positive definite."""
     spreads = np.sqrt(variances(covariances))
     result = np.empty_like(covariances)
     for k, covariance in enumerate(covariances):
@@ -81,11 +85,16 @@ def conforms(structure: Structure, covariances: np.ndarray) -> bool:
     if not structure.own_volume and not same(volumes, volumes[0], volumes[0]):
         return False
     if structure.aligned:
+        if structure.own_shape:
+            return True
         shapes = diagonals / volumes[:, None]
-        return structure.own_shape or same(shapes, np.ones(d) if structure.spherical else shapes[0], shapes)
+        return same(shapes, np.ones(d) if structure.spherical else shapes[0], shapes)
     shapes = covariances / volumes[:, None, None]
     if structure.own_axes:
-        return structure.own_shape or same(values := np.linalg.eigvalsh(shapes), values[0], values.max())
+        if structure.own_shape:
+            return True
+        eigenvalues = np.linalg.eigvalsh(shapes)
+        return same(eigenvalues, eigenvalues[0], eigenvalues.max())
     if structure.own_shape:  # matrices with common axes commute
         products = shapes @ shapes.sum(axis=0)
         return same(products, products.mT, np.abs(products).max())

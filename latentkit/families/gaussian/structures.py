@@ -11,31 +11,30 @@ M-step minimises sum_k s_k (log|C_k| + tr S_k C_k^-1) over the covariances C_k: 
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from latentkit.engine.numerics import matmul
+from latentkit.core.module import Node
+from latentkit.core.numerics import AnyArray, matmul
 from latentkit.families.gaussian.forms import diagonal
 
 COVARIANCES = ("EII", "VII", "EEI", "VEI", "EVI", "VVI", "EEE", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV")
 ALIASES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
 
 Matrices = Float[Array, "k d d"]
-Shares = Float[Array, " k"]
+PerComponent = Float[Array, " k"]
+Flag = bool | AnyArray  # a Python boolean, or a boolean array of shape ()
 
 
-class Structure(eqx.Module):
-    """A code as flags. As Python booleans they compile only their own case; as arrays, one program serves many."""
+class Structure(Node):
+    """A structure's code as flags. Python booleans compile only their own case; with arrays, one program serves all."""
 
-    __getattribute__ = object.__getattribute__  # as in `Part`
-
-    own_volume: Any
-    own_shape: Any
-    own_axes: Any
-    spherical: Any
+    own_volume: Flag
+    own_shape: Flag
+    own_axes: Flag
+    spherical: Flag
     aligned: bool
 
     @classmethod
@@ -44,6 +43,7 @@ class Structure(eqx.Module):
         return cls(volume == "V", shape == "V", axes == "V", shape == "I", axes == "I")
 
     def shared(self) -> "Structure":
+        """The same structure with its flags as arrays."""
         flags = self.own_volume, self.own_shape, self.own_axes, self.spherical
         return Structure(*map(np.array, flags), aligned=self.aligned)
 
@@ -53,12 +53,12 @@ class Structure(eqx.Module):
         return (k if self.own_volume else 1) + shape + axes
 
     def least_rows(self, d: int) -> int:
-        """The rows that a component needs before its own part of the covariance means anything."""
+        """The number of rows that a component needs to estimate its own part of the covariance."""
         if d > 1 and not self.aligned and (self.own_axes or self.own_shape):
             return d + 1
         return min(d + 1, 3) if self.own_volume or (self.own_shape and d > 1) else 1
 
-    def covariances(self, scatter: Array, shares: Shares, previous: Array) -> Array:
+    def covariances(self, scatter: Array, shares: PerComponent, previous: Array) -> Array:
         """The M-step. `previous` holds the last whiteners; `scatter` is diagonals alone when the axes are fixed."""
         solver = _Solver(self, scatter, shares, previous)
         if self.aligned:
@@ -71,37 +71,40 @@ class Structure(eqx.Module):
 
 
 class _Solver:
-    def __init__(self, structure: Structure, scatter: Array, shares: Shares, previous: Array) -> None:
+    def __init__(self, structure: Structure, scatter: Array, shares: PerComponent, previous: Array) -> None:
         self.structure, self.scatter, self.shares, self.previous = structure, scatter, shares, previous
         self.k, self.d = scatter.shape[:2]
-        # Inner iterations begin at the last answer, so they cannot fall below it, and two keep pace with EM. Equal
-        # covariances, as at a start, are no such head start: then iterate to the end.
+        # Inner iterations begin at the last answer, so they cannot do worse than it, and two per M-step are enough.
+        # Equal covariances, as at a start, are a cold start instead: then iterate to convergence.
         self.cold = (previous == previous[:1]).all()
         self.volumes = jnp.exp(-2 * jnp.log(jnp.abs(diagonal(previous))).mean(axis=1))
+        # Volumes of their own and a common shape depend on each other. `^ True` negates booleans and arrays alike.
         self.coupled = structure.own_volume & (structure.own_shape ^ True) & (structure.spherical ^ True)
 
-    def _pool(self, values: Array, weights: Shares) -> Array:
+    def _pool(self, values: Array, weights: PerComponent) -> Array:
         return (values * jnp.expand_dims(weights, range(1, values.ndim))).sum(axis=0, keepdims=True)
 
-    def _shapes(self, scatter: Array, volumes: Shares) -> Array:
+    def _shapes(self, scatter: Array, volumes: PerComponent) -> Array:
         return _pick(self.structure.own_shape, scatter, self._pool(scatter, self.shares / volumes))
 
-    def _volumes(self, traces: Shares) -> Shares:
+    def _volumes(self, traces: PerComponent) -> PerComponent:
         volumes = traces / self.d
         return jnp.broadcast_to(_pick(self.structure.own_volume, volumes, self._pool(volumes, self.shares)), (self.k,))
 
-    def _on_diagonals(self, spreads: Float[Array, "k d"], volumes: Shares) -> tuple[Shares, Float[Array, "k d"]]:
+    def _on_diagonals(
+        self, spreads: Float[Array, "k d"], volumes: PerComponent
+    ) -> tuple[PerComponent, Float[Array, "k d"]]:
         shapes = _pick(self.structure.spherical, jnp.ones_like(spreads), self._shapes(spreads, volumes))
         shapes = shapes * jnp.exp(-jnp.log(shapes).mean(axis=1, keepdims=True))
         volumes = self._volumes((spreads / shapes).sum(axis=1))
         return volumes, volumes[:, None] * shapes
 
-    def _iterate(self, step: Callable[..., tuple[Array, ...]], needed: Any, *carry: Array) -> tuple[Array, ...]:
+    def _iterate(self, step: Callable[..., tuple[Array, ...]], needed: Flag, *carry: Array) -> tuple[Array, ...]:
         """Repeat `step` on (volumes, *carry). After each one, the loss is the mean log volume plus a constant."""
         if needed is False:
             return step(self.volumes, *carry)
-        longest = int(np.clip(2e7 / (self.k * self.d**3), 20, 1000))
-        limit = jnp.where(needed, jnp.where(self.cold, longest, 2), 1)
+        max_iterations = int(np.clip(2e7 / (self.k * self.d**3), 20, 1000))
+        limit = jnp.where(needed, jnp.where(self.cold, max_iterations, 2), 1)
 
         def body(state: tuple[Any, ...]) -> tuple[Any, ...]:
             count, _, *old = state
@@ -122,7 +125,7 @@ class _Solver:
                 _pick(own_shape, self.scatter, self._pool(self.scatter, self.shares)), self.scatter.shape
             )
 
-        def step(volumes: Shares, _: Matrices) -> tuple[Shares, Matrices]:
+        def step(volumes: PerComponent, _: Matrices) -> tuple[PerComponent, Matrices]:
             shapes = jnp.broadcast_to(self._shapes(self.scatter, volumes), self.scatter.shape)
             inverse_root = whiten(shapes)
             scale = jnp.exp(2 * jnp.log(diagonal(inverse_root)).mean(axis=1))
@@ -142,37 +145,37 @@ class _Solver:
         partners = _round_robin(self.d)
         sign = np.sign(partners - np.arange(self.d)).astype(float)
 
-        def step(volumes: Shares, variances: Array, axes: Array, turned: Matrices) -> tuple[Array, ...]:
+        def step(volumes: PerComponent, variances: Array, axes: Array, rotated: Matrices) -> tuple[Array, ...]:
             weights = self.shares[:, None] / variances
 
             def rotate(index: Any, carry: tuple[Array, Matrices]) -> tuple[Array, Matrices]:
-                axes, turned = carry
+                axes, rotated = carry
                 partner, side = jnp.asarray(partners)[index], jnp.asarray(sign)[index]
-                swap = (partner[:, None] == np.arange(self.d)[None]).astype(turned.dtype)
+                swap = (partner[:, None] == np.arange(self.d)[None]).astype(rotated.dtype)
 
                 def other(values: Array, axis: int) -> Array:
                     return jnp.take(values, partner, axis=axis, mode="clip")
 
                 # In the angle t of a pair, the loss is p cos 2t + q sin 2t plus a constant.
-                contrast, spreads = weights - other(weights, 1), diagonal(turned)
+                contrast, spreads = weights - other(weights, 1), diagonal(rotated)
                 p = (contrast * (spreads - other(spreads, 1))).sum(axis=0) / 2
-                q = (contrast * (turned * swap[None]).sum(axis=2)).sum(axis=0)
+                q = (contrast * (rotated * swap[None]).sum(axis=2)).sum(axis=0)
                 angle = jnp.where((p == 0) & (q == 0), 0, side * jnp.arctan2(-side * q, -p) / 2)
                 cos, sin = jnp.cos(angle), jnp.sin(angle)
-                turned = turned * cos[None, None] + other(turned, 2) * sin[None, None]
-                turned = turned * cos[None, :, None] + other(turned, 1) * sin[None, :, None]
-                return axes * cos[None] + other(axes, 1) * sin[None], turned
+                rotated = rotated * cos[None, None] + other(rotated, 2) * sin[None, None]
+                rotated = rotated * cos[None, :, None] + other(rotated, 1) * sin[None, :, None]
+                return axes * cos[None] + other(axes, 1) * sin[None], rotated
 
-            axes, turned = lax.fori_loop(0, len(partners), rotate, (axes, turned))
-            return *self._on_diagonals(diagonal(turned), volumes), axes, turned
+            axes, rotated = lax.fori_loop(0, len(partners), rotate, (axes, rotated))
+            return *self._on_diagonals(diagonal(rotated), volumes), axes, rotated
 
         # The last covariances have common eigenvectors; a blend with uneven weights has them too, and no ties.
         precisions = matmul(self.previous.mT, self.previous)
         blend = self._pool(precisions, self.shares * self.volumes * np.sqrt(np.arange(2.0, self.k + 2)))
         axes = lax.linalg.eigh(jnp.where(self.cold, self._pool(self.scatter, self.shares), blend))[0]
-        turned = matmul(axes.mT, matmul(self.scatter, axes))
-        _, variances = self._on_diagonals(diagonal(turned), self.volumes)
-        _, variances, axes, _ = self._iterate(step, True, variances, axes[0], turned)
+        rotated = matmul(axes.mT, matmul(self.scatter, axes))
+        _, variances = self._on_diagonals(diagonal(rotated), self.volumes)
+        _, variances, axes, _ = self._iterate(step, True, variances, axes[0], rotated)
         return matmul(axes[None] * variances[:, None], axes.T[None])
 
 
@@ -194,9 +197,13 @@ def _round_robin(d: int) -> np.ndarray:
     return partners.astype(np.int32)
 
 
-def _pick(flag: Any, chosen: Array, otherwise: Array) -> Array:
-    return (chosen if flag else otherwise) if isinstance(flag, bool) else jnp.where(flag, chosen, otherwise)
+def _pick(flag: Flag, chosen: Array, otherwise: Array) -> Array:
+    if isinstance(flag, bool):
+        return chosen if flag else otherwise
+    return jnp.where(flag, chosen, otherwise)
 
 
-def _branch(flag: Any, chosen: Callable[[], Array], otherwise: Callable[[], Array]) -> Array:
-    return (chosen() if flag else otherwise()) if isinstance(flag, bool) else lax.cond(flag, chosen, otherwise)
+def _branch(flag: Flag, chosen: Callable[[], Array], otherwise: Callable[[], Array]) -> Array:
+    if isinstance(flag, bool):
+        return chosen() if flag else otherwise()
+    return lax.cond(flag, chosen, otherwise)

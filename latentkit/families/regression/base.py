@@ -1,23 +1,22 @@
 """What the regression families share."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Self
 
 import jax
 import numpy as np
 
-from latentkit.checks import estimate
-from latentkit.data.schema import Schema
-from latentkit.data.summary import Summary
-from latentkit.engine.contract import UNIDENTIFIED, Collapse, Estimates, Family, Params, Part, replace
-from latentkit.families.regression.design import Design
+from latentkit.core.family import Family
+from latentkit.core.module import Module, replace
+from latentkit.core.numerics import AnyArray
+from latentkit.core.parameters import COMPONENT, Axis, Estimates, Param, Params, Role
+from latentkit.core.records import Collapse, Context, Diagnosis, Evidence, Inputs
+from latentkit.families.regression.design import Design, unsqueezed
 
 
-class Conditional(Part):
-    """A part with a design."""
+class Conditional(Module):
+    """A module that depends on covariates or lags, through a `Design`."""
 
     design: Design
-    lags: ClassVar[Any] = property(lambda self: self.design.lags)
 
     @property
     def uses(self) -> tuple[str | int, ...] | None:
@@ -26,63 +25,44 @@ class Conditional(Part):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.design.arguments())})"
 
-    def reads(self) -> set[str] | None:
-        return {"covariates"} if self.uses != () else set()
+    def inputs(self) -> Inputs:
+        return Inputs(covariates=self.uses != (), lags=self.design.lags)
 
-    def bind(self, schema: Schema) -> Self:
-        return replace(self, design=self.design.bind(schema))
+    def prepare(self, context: Context) -> Self:
+        return replace(self, design=self.design.prepare(context))
 
-    def prepare(self, summary: Summary) -> Self:
-        return replace(self, design=self.design.prepare(summary))
-
-    def remark(self, params: Params) -> str | None:
-        return self.design.remark()
+    def diagnose(self, params: Params, evidence: Evidence | None = None) -> Diagnosis:
+        return Diagnosis().with_note(self.design.collinearity())
 
 
 class Regression(Conditional, Family):
     """`coefficients` are components by inputs, with an axis between for several responses or classes."""
 
-    extra: ClassVar[str | None] = None  # the one that it reads
+    def _coefficients(self, between: Axis) -> Param:
+        axes = COMPONENT, between._replace(optional=True), self.design.axis
+        return Param(axes, role=Role.COEFFICIENTS, fixable=True)
 
-    def reads(self) -> set[str] | None:
-        return (super().reads() or set()) | ({self.extra} if self.extra else set())
+    def hold(self, fixed: Estimates) -> Self:
+        if "coefficients" in fixed and not self.design.varying.all():
+            raise ValueError(f"Coefficients cannot be fixed here. {self.design.collinearity()}")
+        return super().hold(fixed)
 
-    def _given(self, estimates: Mapping[str, Any], like: Any = None) -> np.ndarray:
-        """The coefficients as components by responses by inputs."""
-        k, m, f = (None, None, None) if like is None else like.shape
-        if np.ndim(estimates.get("coefficients", 0)) == 3 or m not in (None, 1):
-            return estimate(estimates, "coefficients", (k, m, f))
-        return estimate(estimates, "coefficients", (k, f))[:, None]
+    @property
+    def _fixed_coefficients(self) -> AnyArray:
+        """The fixed coefficients, as components by responses by inputs, or None."""
+        return unsqueezed(self.fixed["coefficients"]) if "coefficients" in self.fixed else None
 
-    def held_coefficients(self, fixed: Estimates) -> Any:
-        """As components by responses by inputs, or None."""
-        values = fixed.get("coefficients")
-        if values is not None and not self.design.varying.all():
-            raise ValueError(f"Coefficients cannot be fixed here. {self.design.remark()}")
-        return None if values is None else values.reshape(len(values), -1, values.shape[-1])
+    def _imposed(self, coefficients: AnyArray) -> AnyArray:
+        fixed = self._fixed_coefficients
+        return coefficients if fixed is None else jax.vmap(self.design.constrained)(coefficients, fixed)
 
-    def marks(self, params: Params) -> Estimates:
-        return {"coefficients": np.where(self.design.tied, UNIDENTIFIED, "")}
-
-    def imposed(self, coefficients: Any) -> Any:
-        return coefficients if self.held is None else jax.vmap(self.design.constrained)(coefficients, self.held)
-
-    def n_columns(self, estimates: Mapping[str, Any]) -> int:
-        return self._given(estimates).shape[1]
-
-    def n_covariates(self, estimates: Mapping[str, Any]) -> int:
-        _, d, f = self._given(estimates).shape
-        return f - 1 - self.lags * d
-
-    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
-        labels = {-1: np.array(self.design.names, object), -2: np.array(names, object)[:, None]}
-        return {"coefficients": labels if estimates["coefficients"].ndim == 3 else {-1: labels[-1]}}
-
-    def too_few_rows(self, mass: np.ndarray, besides: int) -> Collapse | None:
+    def _too_few_rows(self, mass: np.ndarray, n_extra: int) -> Collapse | None:
         """A component needs more rows than it has coefficients, or it passes through them exactly."""
-        held = 0 if self.held is None else (~np.isnan(self.held)).sum(axis=2).min(axis=1)
-        needs = np.broadcast_to(self.design.varying.sum() + besides - held, mass.shape)
-        least, k = needs[(mass - needs).argmin()], int((mass - needs).argmin())
+        fixed = self._fixed_coefficients
+        n_fixed = 0 if fixed is None else (~np.isnan(fixed)).sum(axis=2).min(axis=1)
+        needs = np.broadcast_to(self.design.varying.sum() + n_extra - n_fixed, mass.shape)
+        k = int((mass - needs).argmin())
+        least = needs[k]
         if mass[k] >= least - 0.1:
             return None
         return Collapse(k, f"holds {mass[k]:.1f} rows, too few for its coefficients: it needs at least {least}")

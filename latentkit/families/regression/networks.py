@@ -1,6 +1,8 @@
-"""Equinox networks as gates and as experts' means. The summed gradient is the statistic, and Optax takes the step."""
+"""Equinox networks as experts' means, and what they share with gates.
 
-from collections.abc import Mapping, Sequence
+The summed gradient is the statistic, and Optax takes the step.
+"""
+
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -8,46 +10,59 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Scalar
 
-from latentkit.checks import estimate
-from latentkit.data.schema import Schema
+from latentkit.core.batch import Batch
+from latentkit.core.family import Family
+from latentkit.core.module import replace
+from latentkit.core.numerics import AnyArray, divide
+from latentkit.core.parameters import COMPONENT, Axis, Estimates, Param, Role, Stats
+from latentkit.core.records import Collapse, Context, Hints, Moments
 from latentkit.data.summary import Summary
-from latentkit.engine.batch import Batch
-from latentkit.engine.contract import Collapse, Estimates, Family, Moments, replace
-from latentkit.engine.numerics import divide
 from latentkit.families.regression.base import Conditional
 from latentkit.families.regression.design import Design
-from latentkit.families.regression.gates import Allowed, Gate
 from latentkit.families.regression.linear import LinearParams, LinearRegression
 
-Weights = dict[str, Any]  # by their paths in the network
+Weights = dict[str, AnyArray]  # by their paths in the network
 _ADAM = optax.adam(0.01)  # one instance, so that fits share programs
 
 
 class Training(NamedTuple):
     weights: Weights
-    state: Any  # the optimiser's
+    state: optax.OptState
 
 
-class _Network(Conditional):
-    """`network` maps one row of covariates, in their own units, to a vector."""
+class Network(Conditional):
+    """A module that trains `network`, which maps one row of covariates, in their own units, to a vector."""
 
     network: Any
     optimiser: Any
-    exact, settling, portable, gain_a_row = False, 200, False, 1e-3
+    exact = False
 
     def __init__(self, network: Any, optimiser: Any = None, uses: Any = None) -> None:
         if not callable(network) or not any(map(eqx.is_inexact_array, jax.tree.leaves(network))):
             raise ValueError(
                 f"network must be an Equinox module with weights, such as eqx.nn.MLP(...); got {network!r}."
             )
-        if not hasattr(optimiser or _ADAM, "update"):
+        optimiser = optimiser or _ADAM
+        if not hasattr(optimiser, "update"):
             raise ValueError(f"optimiser must come from Optax, such as optax.adam(0.01); got {optimiser!r}.")
-        self.network, self.optimiser, self.design = eqx.nn.inference_mode(network), optimiser or _ADAM, Design(uses)
+        self.network = eqx.nn.inference_mode(network)
+        self.optimiser = optimiser
+        self.design = Design(uses)
 
-    def prepare(self, summary: Summary) -> Self:
-        return self
+    def hints(self) -> Hints:
+        return Hints(max_init_steps=200, gradient_based=True)
+
+    def prepare(self, context: Context) -> Self:
+        """The covariates are not whitened, since the network takes them in their own units."""
+        return super().prepare(context._replace(summary=None))
+
+    def _described(self, prefix: str, *first: Axis) -> dict[str, Param]:
+        shapes = {f"{prefix}.{name}": values.shape for name, values in self._weights().items()}
+        return {
+            name: Param((*first, *(Axis(size=n) for n in shape)), role=Role.NETWORK) for name, shape in shapes.items()
+        }
 
     def _weights(self) -> Weights:
         leaves = jax.tree.leaves_with_path(eqx.filter(self.network, eqx.is_inexact_array))
@@ -79,68 +94,20 @@ class _Network(Conditional):
         with jax.enable_x64(True):
             return jax.tree.map(np.asarray, Training(self._weights(), self.optimiser.init(self._weights())))
 
-    def _step(self, training: Training, gradient: Weights, mass: Any) -> Training:
+    def _step(self, training: Training, gradient: Weights, mass: AnyArray) -> Training:
         """The optimiser sees the gradient of the mean negative log-likelihood."""
-        loss = jax.tree.map(lambda leaf: divide(-leaf, mass, 0), gradient)
-        updates, state = self.optimiser.update(loss, training.state, training.weights)
+        loss_gradient = jax.tree.map(lambda leaf: divide(-leaf, mass, 0), gradient)
+        updates, state = self.optimiser.update(loss_gradient, training.state, training.weights)
         return Training(jax.tree.map(jnp.add, training.weights, updates), state)
 
-    def _shortened(self, old: Training, new: Training, size: Any) -> Training:
+    def _shortened(self, old: Training, new: Training, size: Scalar | float) -> Training:
         return new._replace(weights=jax.tree.map(lambda a, b: a + size * (b - a), old.weights, new.weights))
 
-    def _scales(self, training: Training) -> Training:
+    def _metric(self, training: Training) -> Training:
         return Training(jax.tree.map(jnp.ones_like, training.weights), jax.tree.map(jnp.zeros_like, training.state))
 
-    def _given(self, prefix: str, estimates: Mapping[str, Any], like: Training) -> Training:
-        return like._replace(
-            weights={n: estimate(estimates, f"{prefix}.{n}", v.shape) for n, v in like.weights.items()}
-        )
-
-
-class GateParams(NamedTuple):
-    training: Training
-    outputs: Any  # the network's output for each component
-
-
-class NetworkGate(_Network, Gate):
-    """A gate whose logits come from `network`, one for each component. `optimiser` is Adam(0.01) by default."""
-
-    def init(self, n_components: int, capacity: int) -> GateParams:
-        self._check(n_components, "component")
-        return GateParams(self._untrained(), np.arange(capacity) % float(n_components))
-
-    def logits(self, params: GateParams, batch: Batch) -> Float[Array, "k n"]:
-        return self._outputs(params.training.weights, batch)[jnp.asarray(params.outputs).astype(np.int32)]
-
-    def statistics(self, params: GateParams, batch: Batch, resp: Float[Array, "k n"], allowed: Allowed) -> Any:
-        def value(weights: Weights) -> Array:
-            changed = params._replace(training=params.training._replace(weights=weights))
-            return jnp.where(allowed[:, None], resp * self.log_prob(changed, batch, allowed), 0).sum()
-
-        return jax.grad(value)(params.training.weights), resp.sum()
-
-    def m_step(self, params: GateParams, stats: Any, allowed: Allowed) -> GateParams:
-        return params._replace(training=self._step(params.training, *stats))
-
-    def shorten(self, old: GateParams, new: GateParams, size: Any) -> GateParams:
-        return new._replace(training=self._shortened(old.training, new.training, size))
-
-    def scales(self, params: GateParams) -> GateParams:
-        return GateParams(self._scales(params.training), jnp.zeros_like(params.outputs))
-
-    def take(self, params: GateParams, components: np.ndarray) -> GateParams:
-        return params._replace(outputs=params.outputs[components])
-
-    def count(self, n_allowed: int) -> int:
-        return sum(leaf.size for leaf in self._weights().values())
-
-    def estimates(self, params: GateParams) -> Estimates:
-        return {"gate.outputs": params.outputs, **{f"gate.{n}": v for n, v in params.training.weights.items()}}
-
-    def from_estimates(self, estimates: Mapping[str, Any], like: GateParams) -> GateParams:
-        return GateParams(
-            self._given("gate", estimates, like.training), estimate(estimates, "gate.outputs", like.outputs.shape)
-        )
+    def _given(self, prefix: str, estimates: Estimates, like: Training) -> Training:
+        return like._replace(weights={name: estimates[f"{prefix}.{name}"] for name in like.weights})
 
 
 class NetworkParams(NamedTuple):
@@ -148,8 +115,22 @@ class NetworkParams(NamedTuple):
     training: Training  # with the component as the first axis
 
 
-class NetworkRegression(_Network, Family):
-    """Normal responses about an intercept plus `network`, of which each component trains its own copy."""
+class NetworkRegression(Network, Family):
+    """Normal responses about an intercept plus `network`, of which each component trains its own copy.
+
+    Args:
+        network: an Equinox module that maps one row of covariates, in their own units, to a value for each column.
+        optimiser: an Optax optimiser. By default Adam with a learning rate of 0.01.
+        uses: the names or positions of the covariates to use. By default all of them.
+        covariance: the structure of the noise, as for `Gaussian`.
+
+    Estimates:
+        coefficients, and variances or covariances: the intercepts and the noise, as for `LinearRegression`.
+        network.<path>: the weights, with the component as the first axis.
+
+    Example:
+        >>> family = lk.NetworkRegression(eqx.nn.MLP(2, 1, width_size=8, depth=1, key=jax.random.key(0)))
+    """
 
     rest: LinearRegression
     measure = "continuous"
@@ -158,13 +139,19 @@ class NetworkRegression(_Network, Family):
         super().__init__(network, optimiser, uses)
         self.rest = LinearRegression((), covariance=covariance)
 
-    def bind(self, schema: Schema) -> Self:
-        bound = replace(super().bind(schema), rest=self.rest.bind(schema))
-        bound._check(schema.n_columns, "modelled column")
-        return bound
+    @property
+    def covariance(self) -> str:
+        return self.rest.covariance
 
-    def prepare(self, summary: Summary) -> Self:
-        return replace(self, rest=self.rest.prepare(summary))
+    def parameters(self) -> dict[str, Param]:
+        rest = {name: param._replace(fixable=False) for name, param in self.rest.parameters().items()}
+        return rest | self._described("network", COMPONENT)
+
+    def prepare(self, context: Context) -> Self:
+        prepared = replace(super().prepare(context), rest=self.rest.prepare(context))
+        if context.summary is None:
+            prepared._check(context.schema.n_columns, "modelled column")
+        return prepared
 
     def init(self, batch: Batch, n_components: int) -> NetworkParams:
         copies = jax.tree.map(lambda leaf: np.repeat(leaf[None], n_components, axis=0), self._untrained())
@@ -177,7 +164,7 @@ class NetworkRegression(_Network, Family):
         residuals = batch.x.T[None] - self._means(params, params.training.weights, batch)
         return self.rest.noise_log_prob(params.rest, residuals).astype(jnp.result_type(batch.x))
 
-    def statistics(self, params: NetworkParams, batch: Batch, resp: Float[Array, "k n"]) -> Any:
+    def statistics(self, params: NetworkParams, batch: Batch, resp: Float[Array, "k n"]) -> Stats:
         def value(weights: Weights) -> tuple[Array, Array]:
             residuals = batch.x.T[None] - self._means(params, weights, batch)
             return (resp * self.rest.noise_log_prob(params.rest, residuals)).sum(), residuals
@@ -185,14 +172,14 @@ class NetworkRegression(_Network, Family):
         gradient, residuals = jax.grad(value, has_aux=True)(params.training.weights)
         return self.rest.sums(residuals, batch, resp), gradient, resp.sum(axis=1)
 
-    def m_step(self, params: NetworkParams, stats: Any) -> NetworkParams:
+    def m_step(self, params: NetworkParams, stats: Stats) -> NetworkParams:
         return NetworkParams(self.rest.m_step(params.rest, stats[0]), jax.vmap(self._step)(params.training, *stats[1:]))
 
-    def shorten(self, old: NetworkParams, new: NetworkParams, size: Any) -> NetworkParams:
+    def shorten(self, old: NetworkParams, new: NetworkParams, size: Scalar | float) -> NetworkParams:
         return new._replace(training=self._shortened(old.training, new.training, size))
 
-    def scales(self, params: NetworkParams) -> NetworkParams:
-        return NetworkParams(self.rest.scales(params.rest), self._scales(params.training))
+    def metric(self, params: NetworkParams) -> NetworkParams:
+        return NetworkParams(self.rest.metric(params.rest), self._metric(params.training))
 
     def n_params(self, params: NetworkParams) -> int:
         return self.rest.n_params(params.rest) + sum(leaf.size for leaf in params.training.weights.values())
@@ -200,7 +187,7 @@ class NetworkRegression(_Network, Family):
     def collapse(self, params: NetworkParams, mass: np.ndarray, summary: Summary) -> Collapse | None:
         return self.rest.collapse(params.rest, mass, summary)
 
-    def conditions(self, params: NetworkParams, batch: Batch) -> Float[Array, "n k d"]:
+    def conditional_params(self, params: NetworkParams, batch: Batch) -> Float[Array, "n k d"]:
         return self._means(params, params.training.weights, batch).transpose(2, 0, 1)
 
     def moments(self, params: NetworkParams, conditions: Any) -> Moments:
@@ -214,17 +201,11 @@ class NetworkRegression(_Network, Family):
     def estimates(self, params: NetworkParams) -> Estimates:
         return {**self.rest.estimates(params.rest), **{f"network.{n}": v for n, v in params.training.weights.items()}}
 
-    def from_estimates(self, estimates: Mapping[str, Any], like: NetworkParams) -> NetworkParams:
+    def from_estimates(self, estimates: Estimates, like: NetworkParams) -> NetworkParams:
         return NetworkParams(
             self.rest.from_estimates(estimates, like.rest), self._given("network", estimates, like.training)
         )
 
-    def n_columns(self, estimates: Mapping[str, Any]) -> int:
-        return self.rest.n_columns(estimates)
 
-    def axis_labels(self, estimates: Estimates, names: Sequence[str]) -> dict[str, dict[int, np.ndarray]]:
-        return self.rest.axis_labels(estimates, names)
-
-
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")

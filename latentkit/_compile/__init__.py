@@ -1,0 +1,1 @@
+"""Compilation: the only code that depends on the inner structure of JAX programs."""

@@ -1,0 +1,1 @@
+"""What users call: `fit`, `select` and the objects that they return."""

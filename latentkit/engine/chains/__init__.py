@@ -1,1 +1,0 @@
-"""Inference in Markov chains of any lengths: many stretches side by side, a cache-sized slice at a time."""

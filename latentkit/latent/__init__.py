@@ -1,0 +1,1 @@
+"""Latent structures: how the components of the rows arise."""

@@ -1,0 +1,1 @@
+"""Ways to divide rows among components, for the starts and moves of a search. All of it is NumPy."""

@@ -1,0 +1,1 @@
+"""Reading data into the form that a particular model needs."""

@@ -75,6 +75,7 @@ def test_a_sweep_shares_programs_and_gives_the_same_answers(compilations):
     ("covariance", "n", "d"),
     [("full", 70_001, 3), ("full", 3_000, 40), ("tied", 3_000, 40), ("diag", 900, 300), ("spherical", 500, 1)],
 )
+@pytest.mark.matrix(every=2)
 def test_passes_equal_scikit_learns(covariance, n, d):
     x, _ = blobs(n, d, 3, apart=3)
     start = {"proportions": np.ones(3) / 3, "means": x[:3], "covariances": np.tile(50 * np.eye(d), (3, 1, 1))}

@@ -120,6 +120,7 @@ def test_a_stationary_start_is_truly_maximised(lengths):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["name", "matrix", "init", "transitions alone"])
+@pytest.mark.matrix(every=2)
 def test_forbidden_transitions_stay_zero_and_are_not_counted(how):
     transitions = np.array([[0.9, 0.07, 0.03], [0, 0.9, 0.1], [0, 0, 1]])
     truth = normal_hmm([0.8, 0.1, 0.1], transitions, [4, 0, 8])

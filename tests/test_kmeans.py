@@ -44,6 +44,7 @@ def test_the_default_reaches_the_best_known_inertia(seeds):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(("n", "d", "k"), [(300, 2, 3), (50_001, 5, 40)])
+@pytest.mark.matrix(every=2)
 def test_passes_equal_scikit_learns(n, d, k):
     x, weights = blobs(n, d, 3, apart=2)[0], 1 + np.arange(n) % 3
     fit = em(lk.KMeans(k), x, {"means": x[:k]}, 3, weights=weights)

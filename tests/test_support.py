@@ -1,11 +1,15 @@
 """The table in the docs of which model supports what is true, and each of its rows gives its stored answers."""
 
+import re
+
 import answers
 import numpy as np
 import pytest
 from answers import CASES, HOLES, PAGE, ROWS, constrained_fit, data_for, options_for, short_fit, with_gaps
 
 STORED = answers.stored()
+# Rows whose family and latent structure each appear in other tests that CI runs.
+STUDIED = r"gate=|HMM\(Mixture|StudentT|LogisticRegression|PoissonRegression|FactorAnalyser|VonMises"
 # One of each latent structure is searched in CI, and the others in the studies.
 SEARCHED = ["GaussianMixture(2)", "FactorAnalysis(1)", "MixtureOfExperts(LinearRegression(), 2)", "KMeans(2)"]
 
@@ -28,7 +32,9 @@ def assert_agrees(found, stored, tolerance, where=""):
         assert found == stored, where
 
 
-@pytest.mark.parametrize("text", [in_ci(text, i < len(ROWS)) for i, text in enumerate(CASES)])
+@pytest.mark.parametrize(
+    "text", [in_ci(text, i < len(ROWS) and not re.search(STUDIED, text)) for i, text in enumerate(CASES)]
+)
 def test_a_row_is_true_and_gives_the_stored_answers(text):
     """All that a row promises works together, in one fit, and the rest is refused."""
     (x, given), plain, missing = data_for(text), short_fit(text), CASES[text][0]

@@ -106,6 +106,7 @@ def test_weights_are_repeats_in_the_adjusted_rand_index():
     assert adjusted_rand(ours, truth, weights) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_simulation_reports_errors_after_matching_labels(write):
     estimates = {"proportions": [0.2, 0.3, 0.5], "means": [[0.0], [20.0], [10.0]], "covariances": [[[1.0]]] * 3}
     simulate = {"model": {"name": "GaussianMixture", "n_components": 3}, "estimates": estimates, "n": [200, 2000]}

@@ -120,6 +120,7 @@ def test_a_heywood_case_is_named():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [lk.Mixture, lk.HMM])
+@pytest.mark.matrix(every=2)
 def test_a_mixture_of_factor_analysers(kind):
     rng, labels = np.random.default_rng(0), np.arange(600) // 100 % 2
     x = np.where(labels[:, None], 1.0, np.resize([1, -1], 8)) * rng.normal(0, 3, (600, 1)) + rng.normal(

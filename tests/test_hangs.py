@@ -89,6 +89,7 @@ def test_no_batch_reaches_lapack_in_solve(name):
 
 @needs_the_workaround
 @pytest.mark.parametrize("name", ["cholesky", "det", "eigh", "inv", "pinv", "qr", "solve", "solve_triangular", "svd"])
+@pytest.mark.slow
 def test_the_workaround_holds_under_vmap_and_grad(name):
     def plain(a):
         return (CALLS[name](a) ** 2).sum()

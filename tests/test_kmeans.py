@@ -44,7 +44,6 @@ def test_the_default_reaches_the_best_known_inertia(seeds):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(("n", "d", "k"), [(300, 2, 3), (50_001, 5, 40)])
-@pytest.mark.matrix(every=2)
 def test_passes_equal_scikit_learns(n, d, k):
     x, weights = blobs(n, d, 3, apart=2)[0], 1 + np.arange(n) % 3
     fit = em(lk.KMeans(k), x, {"means": x[:k]}, 3, weights=weights)
@@ -119,6 +118,7 @@ def test_near_groups_beside_a_very_far_one(dtype, far, unit):
     assert fit.inertia == pytest.approx(sum(100 * x[labels == k].var(axis=0).sum() for k in range(3)), rel=1e-3, abs=0)
 
 
+@pytest.mark.slow
 def test_a_small_far_group_in_large_data_gets_a_centre():
     x = np.random.default_rng(0).standard_normal((400_000, 2)) + np.outer(np.arange(400_000) % 2, [8, 0])
     x[1000:1040] += 500

@@ -183,6 +183,7 @@ def test_over_relaxed_em_runs_on_every_model(model):
     assert fast.log_likelihood == pytest.approx(plain.log_likelihood, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_numerical_start_does_not_overshoot_on_tight_data():
     """The shapes are near 30, far from the start's 1, and unguarded Newton steps ended at a likelihood of -1e9."""
     x = pd.read_csv(PENGUINS)[MEASUREMENTS]

@@ -72,6 +72,7 @@ def test_more_factors_than_are_identified_still_give_the_covariance():
     np.testing.assert_allclose(mine.get_covariance(), np.cov(X.T, bias=True), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_pipelines_searches_clones_and_pickles():
     table = pd.DataFrame(X, columns=list("abcd"))
     for step in (ours.GaussianMixture(n_init=2), ours.LatentModel(lk.GaussianMixture(1), options={"n_starts": 2})):

@@ -289,6 +289,7 @@ def test_a_bad_partition_is_named(client):
         lk.fit(lk.KMeans(2), da.from_array(bad, (1000, 4)))
 
 
+@pytest.mark.slow
 def test_killing_a_worker_changes_nothing(client):
     weights = da.from_array(TABLE["w"].to_numpy(), 800)
     steps = lk.steps(
@@ -481,6 +482,7 @@ def test_online_em_comes_near_the_exact_fit(case):
     assert fit.converged and fit.n_passes <= 5 and fit.objective > exact.objective - 0.01 * fit.n_obs
 
 
+@pytest.mark.slow
 def test_updates_add_up_to_the_fit_of_all_rows(tmp_path):
     x = blobs(20_000, 3, 3, apart=7)[0] + 1e4
     fit, exact = lk.fit(lk.GaussianMixture(3), x[:500]), lk.fit(lk.GaussianMixture(3), x)

@@ -137,6 +137,7 @@ def test_an_hmm(initial):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rotation", [None, "varimax", "oblimin"])
+@pytest.mark.matrix(every=2)
 def test_rotated_factors(rotation):
     loadings = np.array([[0.9, 0.8, 0.7, 0.1, 0.2, 0.1], [0.1, 0.2, 0.0, 0.6, 0.5, 0.6]]).T
     x = lk.from_estimates(lk.FactorAnalysis(2), {"loadings": loadings, "noise": np.full(6, 0.3)}).sample(3000)[0]

@@ -246,7 +246,10 @@ class LatentVariableModel(Composite, Model):
 
     def _inputs_of(self, data: Dataset) -> list[np.ndarray]:
         """The covariates and the lagged values that it reads, each with a row for each of the data's."""
-        inputs, (covariates, _, lags, *_) = self.inputs(), data.conditions
+        covariates, lags = data.conditions.covariates, data.conditions.lags
+        if covariates is None and lags is None:
+            return []
+        inputs = self.inputs()
         found = [covariates] if covariates is not None and (inputs.covariates or inputs.unknown) else []
         return [*found, lags[:, : inputs.lags].reshape(data.n, -1)] if inputs.lags else found
 

@@ -3,7 +3,6 @@
 Methods that take a `Batch` or statistics are traced by JAX and must be pure. The others run once, on NumPy arrays.
 """
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar
@@ -45,10 +44,9 @@ class Node(eqx.Module):
 
 def replace(module: T, **fields: Any) -> T:
     """A copy of a module with some fields changed. `__init__` is not run again."""
-    module = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(module, name, value)
-    return module
+    changed = object.__new__(type(module))  # several times faster than `copy.copy`, and a fit makes many
+    vars(changed).update(module.__getstate__(), **fields)  # pyright: ignore[reportCallIssue, reportArgumentType]
+    return changed
 
 
 class _NothingFixed(dict[str, np.ndarray]):

@@ -207,7 +207,7 @@ class Fitter:
         if (name := problem.violated_fixed(estimates)) is not None:
             raise ValueError(f"The m_step of {title(model)} does not keep the fixed {name}. End it with self.impose.")
         diagnosis = model.diagnose(params, Evidence(problem.data if problem is self.problem else None, log_likelihood))
-        lags = self.model.inputs().lags
+        lags = 0 if data.conditions.lags is None else self.model.inputs().lags
         memory = Memory(problem.detached(problem.data.anchors), run.x, counts.total_weight)
         plot_sample = data.plot_sample(model.units is Units.SEQUENCES or lags > 0)
         return Record(

@@ -17,7 +17,6 @@ from latentkit.results.new_data import read_data, read_inputs
 from latentkit.results.predictor import RowFunction, latent_model_of, predictor_of, unsupported
 from latentkit.results.record import Record, in_time, is_conditional
 from latentkit.results.sequences import chain_of, predicted
-from latentkit.streams.sources import is_stream
 
 
 def _of_plain_array(fit: Record, function: RowFunction, x: Any, keywords: Mapping[str, Any]) -> np.ndarray | None:
@@ -25,7 +24,7 @@ def _of_plain_array(fit: Record, function: RowFunction, x: Any, keywords: Mappin
 
     A short pandas table of just the model's columns is as good as its array.
     """
-    if keywords or is_stream(x):
+    if keywords:
         return None
     if hasattr(x, "iloc") and x.ndim == 2 and not fit.groups and len(x) <= plain.SMALL_BLOCK:
         x = x.to_numpy() if tuple(x.columns.tolist()) == fit.columns else None

@@ -8,7 +8,7 @@ import numpy as np
 from latentkit._compile.runtime import on_device
 from latentkit._compile.trees import Layout, Packed
 from latentkit.core.batch import Batch
-from latentkit.core.latent_model import LatentVariableModel, with_classes
+from latentkit.core.latent_model import LatentVariableModel
 from latentkit.core.numerics import possible
 from latentkit.core.records import Units
 from latentkit.data.dataset import Dataset
@@ -26,7 +26,9 @@ class Predictor:
     def __init__(self, fit: Record) -> None:
         self._model, self._params = fit.model.specialise(fit.params, shared=True), on_device(fit.params)
         self._cost = Cost.of(fit.model, Layout.of(fit.params).size)
-        self._gives_labels, self._inputs, self._dtype = with_classes(fit.model) is not None, inputs_of(fit), fit.dtype
+        self._cost_by_row = self._cost._replace(units=Units.ROWS)
+        self._gives_labels = isinstance(fit.model, LatentVariableModel)
+        self._inputs, self._dtype = inputs_of(fit), fit.dtype
         self._packed: dict[RowFunction, Packed] = {}
         expects_something = any(self._inputs.expected(schema_of(fit)))
         # Whether any finite numbers, in the order of the columns, are a whole row.
@@ -43,7 +45,7 @@ class Predictor:
 
     def map(self, function: RowFunction, data: Dataset, *arguments: Any, by_row: bool = False) -> Any:
         """The function's values for all rows. `by_row` says that it looks at no other row, even in a sequence."""
-        cost = self._cost._replace(units=Units.ROWS) if by_row else self._cost
+        cost = self._cost_by_row if by_row else self._cost
         data = data.ungrouped if cost.units is Units.ROWS else data
         return rows.collect(self._pack(function, *arguments), self._params, data, cost.of_data(data))
 
@@ -60,8 +62,7 @@ class Predictor:
 
     def map_array(self, function: RowFunction, x: np.ndarray) -> np.ndarray | None:
         """The same for a plain array, with no full reading. None if any row is amiss, so that a reading can say why."""
-        cost = self._cost._replace(units=Units.ROWS)
-        values = plain.map_array(self._pack(function), self._params, x, self._dtype, cost, self._is_valid)
+        values = plain.map_array(self._pack(function), self._params, x, self._dtype, self._cost_by_row, self._is_valid)
         return values if values is not None and self._is_possible(values.min()) else None
 
     def _is_valid(self, x: np.ndarray) -> bool:
